@@ -1,0 +1,1 @@
+"""Triton kernels for Prefer and their launchers. Needs only torch and triton."""

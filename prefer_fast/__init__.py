@@ -1,0 +1,60 @@
+"""Turn a list of labels into a CLIP classifier that holds up under domain shift."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from prefer_fast.errors import PreferError
+
+if TYPE_CHECKING:
+    from prefer_fast.classifier import Classifier, Prediction
+    from prefer_fast.encoders import Encoder
+    from prefer_fast.labels import Vocabulary, read_labels
+    from prefer_fast.ops import (
+        Selection,
+        TopK,
+        channel_scores,
+        masked_logits,
+        masked_topk,
+        pack_weights,
+        select_channels,
+    )
+    from prefer_fast.prompts.generate import generate_prompts
+
+__all__ = [
+    "Classifier",
+    "Encoder",
+    "Prediction",
+    "PreferError",
+    "Selection",
+    "TopK",
+    "Vocabulary",
+    "channel_scores",
+    "generate_prompts",
+    "masked_logits",
+    "masked_topk",
+    "pack_weights",
+    "read_labels",
+    "select_channels",
+]
+
+# Names load on first use: `--help` must not wait for torch, nor the tensor API for Pillow.
+_HOMES = {
+    "Classifier": "classifier",
+    "Prediction": "classifier",
+    "Encoder": "encoders",
+    "Vocabulary": "labels",
+    "read_labels": "labels",
+    "generate_prompts": "prompts.generate",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = getattr(import_module(f"{__name__}.{_HOMES.get(name, 'ops')}"), name)
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

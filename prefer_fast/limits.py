@@ -1,0 +1,8 @@
+"""The sizes past which input is refused. docs/command-line.md lists them."""
+
+MAX_IMAGE_PIXELS = 250_000_000
+MAX_LABEL_CHARACTERS = 1_000
+MAX_LABELS = 20_000_000
+MAX_PROMPT_CHARACTERS = 10_000
+MAX_PROMPTS_PER_CLASS = 1_000
+MAX_CHANNELS = 8_192

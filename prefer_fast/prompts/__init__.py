@@ -1,0 +1,1 @@
+"""Prompts: template banks, per-class prompt files and the LLM that writes them."""
