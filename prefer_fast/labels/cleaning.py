@@ -1,0 +1,33 @@
+"""From a label as data sets spell it to the words that go into a prompt."""
+
+import re
+
+# A first word needs three letters, or to be an acronym: this spares iPod, WiFi and McIntosh.
+_CAMEL_CASE = re.compile(r"(?!Mac[A-Z])(?:[A-Za-z][a-z]{2,}|[A-Z]{2,}?)(?:[A-Z][a-z]+)+\d*")
+_WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
+_FOLDER_NUMBER = re.compile(r"\d{3}\.(?=[A-Za-z]{2})")  # CUB's and Caltech's 001.Name
+
+# By spelling alone these cannot be told from SeaLake.
+_BRANDS = re.compile(
+    "AirPods?|AirTags?|BlackBerry|DreamWorks|FaceTime|FedEx|GameCube|GitHub|HomePod|JavaScript"
+    "|KitKat|KitchenAid|LinkedIn|MasterCard|NetBeans|OnePlus|PayPal|PlayStation|PowerPoint"
+    "|PowerShell|SanDisk|SpongeBob|StarCraft|TensorFlow|ThinkPad|TikTok|TypeScript|WhatsApp"
+    "|WordPress|YouTube"
+)
+
+
+def prompt_name(name: str) -> str:
+    """`aircraft_carrier` and `AnnualCrop` as separate words; ordinary names are left alone."""
+    words = name.replace("_", " ")
+    if number := _FOLDER_NUMBER.match(words):
+        words = words[number.end() :]
+    # Whoever wrote a space in a name did not also run words together in it.
+    if " " not in name and not name.islower():
+        words = " ".join(map(_split_camel_case, words.split()))
+    return " ".join(words.split()) or name
+
+
+def _split_camel_case(word: str) -> str:
+    if _CAMEL_CASE.fullmatch(word) and not _BRANDS.match(word):
+        return _WORD_START.sub(" ", word)
+    return word

@@ -1,0 +1,113 @@
+"""Labels from JSON, in the shapes that data sets and model configurations use."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from prefer_fast.errors import PreferError
+from prefer_fast.labels import columns
+from prefer_fast.labels.vocabulary import Vocabulary, quote
+
+# Keys under which a larger document keeps its labels, the most telling first.
+_WRAPPERS = (
+    "id2label",
+    "label2id",
+    "categories",
+    "classes",
+    "class_names",
+    "classnames",
+    "label_names",
+    "labels",
+    "names",
+)
+
+
+def load_json(text: str, first_line: int = 1) -> Any:
+    """JSON with each object as a tuple of pairs, as a dict would lose a repeated name."""
+    try:
+        return json.loads(text, object_pairs_hook=tuple, parse_float=str)
+    except json.JSONDecodeError as error:
+        line = first_line + error.lineno - 1
+        raise PreferError(
+            f"not valid JSON at line {line}, column {error.colno}: {error.msg}"
+        ) from error
+    except (RecursionError, ValueError) as error:
+        raise PreferError("the JSON is nested too deeply, or holds a huge number") from error
+
+
+def parse_document(document: Any) -> Vocabulary:
+    """The labels in what `load_json` returned."""
+    if not isinstance(document, list | tuple):
+        raise PreferError("the JSON must be a list or an object of labels")
+    if not document:
+        raise PreferError("there are no labels")
+    return _from_list(document) if isinstance(document, list) else _from_object(document)
+
+
+def in_index_order(names: list[str], ids: list[str]) -> Vocabulary:
+    """Ids that are the indices 0 to n-1 fix the order: writers sort keys as "1", "10", "2"."""
+    if columns.are_integers(ids):
+        indices = list(map(int, ids))
+        order = sorted(range(len(ids)), key=indices.__getitem__)
+        if all(indices[at] == index for index, at in enumerate(order)):
+            names, ids = [names[at] for at in order], [ids[at] for at in order]
+    return Vocabulary(names, ids)
+
+
+def _from_list(items: list[Any]) -> Vocabulary:
+    if all(isinstance(item, tuple) for item in items):
+        return Vocabulary(*_fields(items))
+    if all(isinstance(item, list) and len(item) == 2 for item in items):
+        return Vocabulary(*_pairs(items))
+    return Vocabulary(_texts(items))
+
+
+def _from_object(pairs: tuple[tuple[str, Any], ...]) -> Vocabulary:
+    keys, values = [key.strip(columns.SPACES) for key, _ in pairs], [value for _, value in pairs]
+    nested = {key: value for key, value in pairs if isinstance(value, list | tuple)}
+    for wrapper in _WRAPPERS:
+        if wrapper in nested:
+            return parse_document(nested[wrapper])
+    if len(nested) == len(pairs) == 1 and not columns.look_like_ids(keys):
+        return parse_document(values[0])
+    if all(isinstance(value, tuple) for value in values):
+        return in_index_order(_fields(values)[0], keys)
+    if columns.are_integers(keys) and all(isinstance(v, list) and len(v) == 2 for v in values):
+        # ImageNet's class index: the keys give the order, and each value an id and a name.
+        return Vocabulary(*_pairs([v for _, v in sorted(pairs, key=lambda pair: int(pair[0]))]))
+
+    texts = _texts(values)
+    values_are_indices = all(isinstance(value, int) for value in values) or (
+        columns.look_like_ids(texts) and not any(columns.look_like_ids([key]) for key in keys)
+    )
+    if not values_are_indices and columns.are_integers(texts):
+        values_are_indices = not columns.look_like_ids(keys)
+    return in_index_order(keys, texts) if values_are_indices else in_index_order(texts, keys)
+
+
+def _fields(objects: list[Any]) -> tuple[list[str], list[str] | None]:
+    """Names and ids from objects, whose keys serve as a table's headings."""
+    rows = list(map(dict, objects))
+    headings = [key for key, value in rows[0].items() if isinstance(value, str | int)]
+    table = [[str(row.get(key, "")) for row in rows[:1000]] for key in headings]
+    name_at, id_at = columns.pick_by_heading(headings, table)
+    names = _texts(row.get(headings[name_at]) for row in rows)
+    return names, None if id_at is None else _texts(row.get(headings[id_at]) for row in rows)
+
+
+def _pairs(pairs: list[Any]) -> tuple[list[str], list[str] | None]:
+    table = [_texts(pair[at] for pair in pairs) for at in (0, 1)]
+    if not any(map(any, table)):
+        raise PreferError("there are no labels")
+    name_at, id_at = columns.pick_by_content(table)
+    return table[name_at], None if id_at is None else table[id_at]
+
+
+def _texts(values: Iterable[Any]) -> list[str]:
+    texts = []
+    for number, value in enumerate(values, 1):
+        if type(value) not in (str, int):
+            found = "missing or null" if value is None else quote(value)
+            raise PreferError(f"entry {number:,} should give one name or id, but is {found}")
+        texts.append(str(value).strip(columns.SPACES))
+    return texts

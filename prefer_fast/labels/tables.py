@@ -1,0 +1,118 @@
+"""Labels from CSV and TSV, as spreadsheets save them."""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, islice
+
+from prefer_fast.errors import PreferError
+from prefer_fast.labels import columns
+from prefer_fast.labels.vocabulary import Vocabulary, log, quote, quote_some
+
+Record = tuple[int, list[str]]  # a line number, and the cells up to the last filled one
+
+_DELIMITERS = "\t;,|"
+_SAMPLE_ROWS = 1_000
+_TITLE_ROWS = 10
+_EXCEL_HINT = re.compile(r"sep=(.)\s*")
+
+
+def parse_table(lines: list[str], usual_delimiter: str) -> Vocabulary:
+    """The layout is decided on the first rows; every row must then fit it."""
+    if hint := _EXCEL_HINT.fullmatch(lines[0]):
+        lines, delimiter = ["", *lines[1:]], hint[1]
+    else:
+        delimiter = max(_DELIMITERS, key=lambda one: _fit(lines, one, usual_delimiter))
+    records = _records(lines, delimiter)
+    header, sample = _split_header(list(islice(records, _SAMPLE_ROWS)))
+    if not sample:
+        raise PreferError("there are no labels")
+
+    width = len(header or sample[0][1])
+    for record in sample:
+        _check_width(record, width)
+    sampled = _columns(sample, width)
+    name_at, id_at = (
+        columns.pick_by_heading(header, sampled) if header else columns.pick_by_content(sampled)
+    )
+
+    names, ids = [], []
+    for line, cells in chain(sample, records):
+        if cells == header and id_at is not None:
+            continue  # two exports joined end to end
+        if len(cells) != width:
+            _check_width((line, cells), width)
+            cells = cells + [""] * (width - len(cells))
+        names.append(cells[name_at] or _missing("name", line, cells))
+        if id_at is not None:
+            ids.append(cells[id_at] or _missing("id", line, cells))
+    return Vocabulary(names, ids or None)
+
+
+def _records(lines: Iterable[str], delimiter: str) -> Iterator[Record]:
+    # Strict, or one stray quote would swallow the rest of the file as a single label.
+    trimmed = (line.strip(" ") + "\n" for line in lines)
+    reader = csv.reader(trimmed, delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = 1
+    try:
+        for row in reader:
+            cells = [cell.strip(columns.SPACES) for cell in row]
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise PreferError(f"line {line} is not valid CSV ({error}); check its quotes") from error
+
+
+def _fit(lines: list[str], delimiter: str, usual: str) -> tuple[bool, ...]:
+    """How well a delimiter explains the file. Names hold commas, so counting is not enough."""
+    sample: list[Record] = []
+    with suppress(PreferError):
+        sample.extend(islice(_records(lines, delimiter), _SAMPLE_ROWS))
+    split = [cells for _, cells in sample if len(cells) > 1]
+    mostly_split = 2 * len(split) > len(sample)
+    headed = any(map(columns.is_header, split[:1] if not mostly_split else split[:_TITLE_ROWS]))
+    keyed = mostly_split and any(
+        columns.look_like_ids(cells[at] for cells in split[1:] or split) for at in (0, -1)
+    )
+    # A spreadsheet ends short rows with its delimiter, which then is no part of the name.
+    everywhere = usual == "," and all(delimiter in lines[line - 1] for line, _ in sample)
+    return headed, keyed, bool(sample) and everywhere, delimiter == usual
+
+
+def _split_header(sample: list[Record]) -> tuple[list[str], list[Record]]:
+    """The header, or [], and the rows below it. Titles above a header are dropped."""
+    for at, (_, cells) in enumerate(sample[:_TITLE_ROWS]):
+        filled = list(filter(None, cells))
+        if columns.is_header(cells) and (at == 0 or len(filled) > 1):
+            below = sample[at + 1 :]
+            if len(filled) > 1 or all(len(row) <= len(cells) for _, row in below[:1]):
+                return cells, below
+        if len(filled) > 1 and any(columns.look_like_ids([cell]) for cell in filled):
+            break  # data has begun, so a later `label` or `title` is a class
+    if len(sample) > 2 and len(first := sample[0][1]) > 1:
+        for heading, column in zip(first, _columns(sample[1:], len(first)), strict=True):
+            if columns.are_integers(column) and not columns.look_like_ids([heading]):
+                log.warning("took the first row as a header: %s", quote_some(first))
+                return first, sample[1:]
+    return [], sample
+
+
+def _columns(records: list[Record], width: int) -> list[list[str]]:
+    return [[cells[at] if at < len(cells) else "" for _, cells in records] for at in range(width)]
+
+
+def _check_width(record: Record, width: int) -> None:
+    line, cells = record
+    if len(cells) > width:
+        raise PreferError(
+            f"line {line} has {len(cells)} cells ({quote_some(cells)}) but the first row has "
+            f"{width}; start with a header, and quote any name that holds the delimiter"
+        )
+
+
+def _missing(what: str, line: int, cells: list[str]) -> str:
+    raise PreferError(f"line {line} ({quote(' '.join(filter(None, cells)))}) has no {what}")

@@ -1,0 +1,90 @@
+"""A checked list of class names, with their ids."""
+
+import logging
+import reprlib
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from itertools import islice
+
+from prefer_fast import limits
+from prefer_fast.errors import PreferError
+
+log = logging.getLogger("prefer_fast")
+
+_short = reprlib.Repr()
+_short.maxstring = 60
+quote = _short.repr
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """Class names exactly as given. Without `ids`, a class's id is its 0-based position."""
+
+    names: list[str]
+    ids: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        if not self.names:
+            raise PreferError("there are no labels")
+        if len(self.names) > limits.MAX_LABELS:
+            raise PreferError(f"there are too many labels; the limit is {limits.MAX_LABELS:,}")
+        _check_texts(self.names, "label")
+        if self.ids is None:
+            return
+        if len(self.ids) != len(self.names):
+            raise PreferError(f"there are {len(self.ids):,} ids for {len(self.names):,} labels")
+        _check_texts(self.ids, "id")
+        if repeated := repeats(self.ids):
+            raise PreferError(f"each class needs its own id; repeated: {quote_some(repeated)}")
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+
+def report_repeats(vocabulary: Vocabulary) -> None:
+    """Log one warning if several classes share a name."""
+    if repeated := repeats(vocabulary.names):
+        log.warning(
+            "repeated labels are kept as separate classes, told apart by %s: %s",
+            "id" if vocabulary.ids else "id (their position, from 0)",
+            quote_some(repeated),
+        )
+
+
+def repeats(texts: list[str]) -> list[str]:
+    """The texts that occur more than once."""
+    if len(set(texts)) == len(texts):
+        return []
+    return [text for text, count in Counter(texts).items() if count > 1]
+
+
+def quote_some(texts: Collection[str], shown: int = 5) -> str:
+    """The first few texts and a count of the rest, for a one-line message."""
+    listed = ", ".join(map(quote, islice(texts, shown)))
+    return f"{listed} and {len(texts) - shown:,} more" if len(texts) > shown else listed
+
+
+def is_unicode(text: str) -> bool:
+    """False for text with a lone surrogate, which no file or tokenizer accepts."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def _check_texts(texts: Iterable[object], what: str) -> None:
+    longest = limits.MAX_LABEL_CHARACTERS
+    for number, text in enumerate(texts, 1):
+        if not isinstance(text, str):
+            fault = f"must be text, not {type(text).__name__}"
+        elif not text or text.isspace():
+            fault = "is empty"
+        elif len(text) > longest:
+            fault = f"has {len(text):,} characters; the limit is {longest:,}"
+        elif not (text.isascii() or is_unicode(text)):
+            fault = "is not valid Unicode"
+        else:
+            continue
+        raise PreferError(f"{what} number {number:,} ({quote(text)}) {fault}")

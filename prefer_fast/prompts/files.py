@@ -1,0 +1,144 @@
+"""Per-class prompt files: our JSON Lines, and CuPL-style JSON of class to sentences."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from prefer_fast import limits
+from prefer_fast.errors import PreferError
+from prefer_fast.files import PathLike, read_text
+from prefer_fast.labels import Vocabulary, prompt_name, quote_some
+from prefer_fast.labels.documents import load_json
+from prefer_fast.labels.vocabulary import is_unicode, quote
+
+FORMAT = "prefer-fast-prompts"
+VERSION = 1
+
+# Both formats start with a brace; in ours, the first line is a whole object with one of our keys.
+_OUR_START = re.compile(r'\s*\{[^\n]*?"(format|label)"\s*:\s*"[^\n]*\}[ \t]*(\n|\Z)')
+
+
+@dataclass
+class PromptFile:
+    """`header` is the line that `generate_prompts` starts a file with, or empty."""
+
+    header: dict[str, Any] = field(default_factory=dict)
+    sentences: dict[str, list[str]] = field(default_factory=dict)
+
+
+def read_prompts(path: PathLike) -> dict[str, list[str]]:
+    """Each label's sentences. Blank ones are dropped, and a label given twice gets both lists."""
+    limits.check_file_size(path, limits.MAX_PROMPT_FILE_BYTES)
+    sentences = parse_prompts(read_text(path), path).sentences
+    if not any(sentences.values()):
+        raise PreferError(f"{path}: there are no prompts")
+    return sentences
+
+
+def parse_prompts(text: str, path: PathLike) -> PromptFile:
+    """The text of the file at `path`, which only names it in errors."""
+    parsed = PromptFile()
+    try:
+        for label, sentences in _entries(text, parsed.header):
+            parsed.sentences.setdefault(label.strip(), []).extend(_checked(label, sentences))
+    except PreferError as error:
+        raise PreferError(f"{path}: {error}") from error
+    return parsed
+
+
+def sentences_for(
+    vocabulary: Vocabulary, prompts: Mapping[str, Sequence[str]] | PathLike
+) -> list[list[str]]:
+    """Each class's sentences in label order, found by its id, its name or its cleaned name."""
+    source = "the prompts"
+    if isinstance(prompts, str | os.PathLike):
+        source, prompts = str(prompts), read_prompts(prompts)
+    if not isinstance(prompts, Mapping):
+        raise PreferError(
+            f"prompts must map each label to its sentences, not be a {type(prompts).__name__}"
+        )
+    by_key = {str(key): sentences for key, sentences in prompts.items()}
+    found = [[] if key is None else _checked(key, by_key[key]) for key in _keys(vocabulary, by_key)]
+    named = zip(vocabulary.names, found, strict=True)
+    if missing := [name for name, sentences in named if not sentences]:
+        raise PreferError(f"no sentences in {source} for {quote_some(missing)}")
+    return found
+
+
+def _keys(vocabulary: Vocabulary, prompts: Mapping[str, object]) -> Iterator[str | None]:
+    """The key of each class's entry in `prompts`."""
+    names = set(vocabulary.names)
+    ids: Sequence[str | None] = vocabulary.ids or [str(at) for at in range(len(vocabulary))]
+    if vocabulary.ids is None and prompts.keys() != set(ids):
+        ids = [None] * len(vocabulary)  # positions in some other list of labels mean nothing here
+    by_plain_name: dict[str, list[str]] = {}
+    for name, id_ in zip(vocabulary.names, ids, strict=True):
+        if id_ in prompts and id_ not in names:  # first, as only an id tells repeats apart
+            yield id_
+        elif name in prompts:
+            yield name
+        else:
+            by_plain_name = by_plain_name or _by_plain_name(prompts)
+            keys = by_plain_name.get(_plain_name(name), [])
+            if len(keys) > 1:
+                raise PreferError(f"the label {quote(name)} matches each of {quote_some(keys)}")
+            yield keys[0] if keys else None
+
+
+def _plain_name(name: str) -> str:
+    return unicodedata.normalize("NFC", prompt_name(name)).casefold()
+
+
+def _by_plain_name(keys: Iterable[str]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for key in keys:
+        groups.setdefault(_plain_name(key), []).append(key)
+    return groups
+
+
+def _entries(text: str, header: dict[str, Any]) -> Iterator[tuple[str, object]]:
+    """Pairs of a label and its sentences. Fills in `header` if the file has one."""
+    if not text or text.isspace():
+        return
+    if not _OUR_START.match(text):
+        document = load_json(text)
+        if not isinstance(document, tuple):
+            raise PreferError("expected a JSON object that maps each label to its sentences")
+        yield from document
+        return
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip():
+            continue
+        pairs = load_json(line, number)
+        record = dict(pairs) if isinstance(pairs, tuple) else {}
+        if record.get("format") == FORMAT:
+            if record.get("version") != VERSION:
+                raise PreferError(
+                    f"it has format version {quote(record.get('version'))}, but this prefer-fast "
+                    f"reads version {VERSION}; upgrade prefer-fast"
+                )
+            header.update(record)
+        elif isinstance(record.get("label"), str) and "prompts" in record:
+            yield record["label"], record["prompts"]
+        else:
+            raise PreferError(f'line {number} needs a "label" and its "prompts"')
+
+
+def _checked(label: str, sentences: Any) -> list[str]:
+    if isinstance(sentences, str):
+        sentences = [sentences]
+    fault = None
+    if not isinstance(sentences, Collection) or isinstance(sentences, Mapping):
+        fault = "must be a list of sentences"
+    elif len(sentences) > limits.MAX_PROMPTS_PER_CLASS:
+        fault = f"number {len(sentences):,}; the limit is {limits.MAX_PROMPTS_PER_CLASS:,}"
+    elif not all(isinstance(sentence, str) and is_unicode(sentence) for sentence in sentences):
+        fault = "must be a list of sentences"
+    elif any(len(sentence) > limits.MAX_PROMPT_CHARACTERS for sentence in sentences):
+        fault = f"include one over the limit of {limits.MAX_PROMPT_CHARACTERS:,} characters"
+    if fault:
+        raise PreferError(f"the prompts for {quote(label)} {fault}")
+    return [text for sentence in sentences if (text := sentence.strip())]
