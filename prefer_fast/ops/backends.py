@@ -1,0 +1,41 @@
+"""Which back end serves a device."""
+
+from functools import cache
+from typing import Literal
+
+import torch
+
+from prefer_fast.choices import Backend, check_choice
+from prefer_fast.errors import PreferError, first_line
+
+
+def resolve_backend(backend: Backend, device: torch.device | str) -> Literal["triton", "torch"]:
+    """`auto` is Triton on the GPUs that it supports, and PyTorch everywhere else."""
+    if backend == "torch":
+        return "torch"
+    if backend != "auto":
+        check_choice("backend", backend, Backend)
+    if not isinstance(device, torch.device):
+        device = torch.device(device)
+    if backend == "auto":
+        return "triton" if device.type == "cuda" and not _triton_obstacle(device) else "torch"
+    if obstacle := _triton_obstacle(device):
+        raise PreferError(f"the triton back end cannot run: {obstacle}")
+    return "triton"
+
+
+@cache
+def _triton_obstacle(device: torch.device) -> str | None:
+    try:
+        from prefer_kernels.launch import INTERPRETED
+    except ImportError as error:
+        return f"Triton is not installed ({first_line(error)})"
+    if device.type == "cuda":
+        if not torch.cuda.is_available():
+            return "PyTorch sees no CUDA GPU"
+        if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+            return "it needs an NVIDIA GPU of compute capability 8.0 or above"
+        return None
+    if device.type == "cpu" and INTERPRETED:
+        return None
+    return f"it needs a CUDA GPU, or TRITON_INTERPRET=1 on a CPU, and the device is {device}"

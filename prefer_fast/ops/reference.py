@@ -1,0 +1,48 @@
+"""Selection in plain PyTorch, in the precision of its arguments. The kernels must agree with it.
+
+`text` is [C, F] and `domains` is [C, D, F].
+"""
+
+import torch
+from torch import Tensor
+
+from prefer_fast.choices import Score
+
+
+def variance(domains: Tensor) -> Tensor:
+    """The sample variance over domains, [C, F]; zero where there is one domain."""
+    deviations = domains - domains.mean(1, keepdim=True)
+    return deviations.square().sum(1) / max(domains.shape[1] - 1, 1)
+
+
+def standard_error(domains: Tensor) -> Tensor:
+    return (variance(domains) / domains.shape[1]).sqrt()
+
+
+def ensemble(text: Tensor, domains: Tensor) -> Tensor:
+    return torch.nn.functional.normalize(text + domains.sum(1), dim=1)
+
+
+def scores(text: Tensor, domains: Tensor, score: Score = "combined") -> Tensor:
+    if score == "variance":
+        return (-variance(domains)).exp()
+    similarity = text * domains.sum(1)
+    return similarity if score == "similarity" else similarity * (-variance(domains)).exp()
+
+
+def chord_counts(curves: Tensor) -> Tensor:
+    """The 1-based position, [C], at which each descending curve lies farthest below its chord."""
+    channels = curves.shape[1]
+    drop = curves[:, :1] - curves
+    gaps = drop * (channels - 1) - drop[:, -1:] * torch.arange(channels, device=curves.device)
+    return torch.where(drop[:, -1] == 0, channels, gaps.argmax(1) + 1)
+
+
+def best_channels(merit: Tensor, counts: Tensor | int | None = None) -> Tensor:
+    """The mask of each class's `counts` best channels; the chord rule counts where None."""
+    curves, order = merit.sort(dim=1, descending=True, stable=True)
+    if counts is None:
+        counts = chord_counts(curves)
+    ranks = torch.arange(merit.shape[1], device=merit.device)
+    kept = ranks < (counts[:, None] if isinstance(counts, Tensor) else counts)
+    return torch.zeros_like(merit, dtype=torch.bool).scatter(1, order, kept.expand_as(order))
