@@ -1,0 +1,127 @@
+"""One model's two towers on one device."""
+
+import copy
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import islice
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import torch
+import torch.nn.functional as nnf
+from torch import Tensor
+
+from prefer_fast.choices import DEFAULT_MODEL, Precision
+from prefer_fast.devices import DeviceLike, resolve_device, tower_dtypes
+from prefer_fast.encoders.identity import ModelIdentity
+from prefer_fast.errors import PreferError
+from prefer_fast.files import PathLike
+from prefer_fast.prefetch import prefetch
+
+if TYPE_CHECKING:
+    from prefer_fast.encoders.pixels import Preprocessor
+    from prefer_fast.encoders.text import TextTower
+
+ModelSource: TypeAlias = "PathLike | torch.nn.Module | Encoder"
+
+
+class ImageBatch(NamedTuple):
+    """Unit embeddings, float32 [B, F]. An image that failed has a NaN row and an error."""
+
+    embeddings: Tensor
+    errors: list[str | None]
+
+
+class Encoder:
+    """Embeds text and images with an open_clip model, given by name or already loaded.
+
+    Each tower is prepared on first use. The modules that need open_clip are imported then too,
+    so that a classifier which only scores embeddings never loads it.
+    """
+
+    def __init__(
+        self,
+        model: PathLike | torch.nn.Module = DEFAULT_MODEL,
+        *,
+        tokenizer: Any = None,
+        device: DeviceLike = None,
+        precision: Precision = "auto",
+    ) -> None:
+        self.device = resolve_device(device)
+        self.text_dtype, self.image_dtype = tower_dtypes(precision, self.device)
+        self._tokenizer = tokenizer
+        self.name: str | None = None
+        if isinstance(model, str | os.PathLike):
+            from prefer_fast.encoders.loading import exact_name, load_model
+
+            self.name = exact_name(model)
+            self._model: Any = load_model(self.name)
+        elif isinstance(model, torch.nn.Module):
+            # A copy, so that the caller's mode, device and later training stay their own.
+            self._model = copy.deepcopy(model).float().eval().requires_grad_(False)
+        else:
+            raise PreferError(f"model must be a name or an open_clip model; got {model!r:.60}")
+        if not all(hasattr(self._model, part) for part in ("visual", "encode_text", "logit_scale")):
+            raise PreferError(
+                f"{self.name or type(model).__name__} is not an image-text CLIP model"
+            )
+        self.identity = ModelIdentity.of(self._model, self.name, self._model.embed_dim)
+
+    @cached_property
+    def text(self) -> "TextTower":
+        from prefer_fast.encoders.loading import load_tokenizer, standard_tokenizer
+        from prefer_fast.encoders.text import text_tower
+
+        tokenizer = self._tokenizer or (
+            load_tokenizer(self.name) if self.name else standard_tokenizer(self._model)
+        )
+        return text_tower(self._model, tokenizer, self.device, self.text_dtype)
+
+    @cached_property
+    def _vision(self) -> tuple["Preprocessor", Callable[[Tensor], Tensor]]:
+        from prefer_fast.encoders.pixels import Preprocessor
+        from prefer_fast.encoders.vision import image_tower
+
+        tower = image_tower(self._model, self.device, self.image_dtype)
+        return Preprocessor(self._model, self.device), tower
+
+    def embed_texts(self, texts: Sequence[str]) -> Tensor:
+        """Unit embeddings, float32 [N, F]."""
+        return self.text(self.text.tokenize_texts(texts))
+
+    def embed_templates(self, names: Sequence[str], templates: Sequence[str]) -> Tensor:
+        """Unit embeddings of each name in each template, float32 [C, D, F]."""
+        embeddings = self.text(self.text.tokenize_templates(names, templates))
+        return embeddings.unflatten(0, (len(templates), -1)).transpose(0, 1)
+
+    def embed_images(self, sources: Iterable[Any]) -> ImageBatch:
+        """All the images at once, in input order."""
+        return next(self.embed_groups([list(sources)]))
+
+    def embed_groups(self, groups: Sequence[Sequence[Any]]) -> Iterator[ImageBatch]:
+        """One result for each group of images. Decoding runs ahead, across the groups."""
+        preprocessor, _ = self._vision
+        on_gpu = self.device.type == "cuda"
+        size = 256 if on_gpu else 8
+        threads = min(os.cpu_count() or 1, 32) if on_gpu else torch.get_num_threads()
+        sources = (source for group in groups for source in group)
+        crops = prefetch(preprocessor.crop, sources, threads, ahead=max(2 * size, 2 * threads))
+        for group in groups:
+            shape = len(group), self.identity.channels
+            embeddings = torch.empty(shape, dtype=torch.float32, device=self.device)
+            errors: list[str | None] = []
+            for start in range(0, len(group), size):
+                batch = list(islice(crops, min(size, len(group) - start)))
+                errors += [crop if isinstance(crop, str) else None for crop in batch]
+                self._embed_crops(batch, out=embeddings[start : start + size])
+            yield ImageBatch(embeddings, errors)
+
+    def _embed_crops(self, crops: list[Any], out: Tensor) -> None:
+        preprocessor, tower = self._vision
+        good = [row for row, crop in enumerate(crops) if not isinstance(crop, str)]
+        out.fill_(torch.nan)
+        if good:
+            features = tower(preprocessor.batch([crops[row] for row in good]))
+            # A list index would make the host wait for the device.
+            rows = slice(None) if len(good) == len(crops) else good
+            out[rows] = nnf.normalize(features.float(), dim=1)

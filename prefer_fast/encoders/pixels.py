@@ -1,0 +1,42 @@
+"""From image files to the tower's input: cropped as bytes on threads, normalised on the device."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from open_clip.transform import PreprocessCfg, image_transform_v2
+from torch import Tensor
+
+from prefer_fast.errors import PreferError
+from prefer_fast.images import load_image
+
+
+class Preprocessor:
+    def __init__(self, model: Any, device: torch.device) -> None:
+        settings = {"size": model.visual.image_size, **getattr(model.visual, "preprocess_cfg", {})}
+        config = PreprocessCfg(**settings)
+        *self.geometry, _to_tensor, normalise = image_transform_v2(config, False).transforms
+        self.height, self.width = np.broadcast_to(config.size, 2).tolist()
+        self.device = device
+        self.mean, self.std = (
+            torch.tensor(values, dtype=torch.float32, device=device) * 255
+            for values in (normalise.mean, normalise.std)
+        )
+
+    def crop(self, source: Any) -> np.ndarray | str:
+        """uint8 [H, W, 3], or why the image could not be read."""
+        try:
+            image = load_image(source, at_least=max(self.height, self.width))
+        except PreferError as error:
+            return str(error)
+        for step in self.geometry:
+            image = step(image)
+        return np.asarray(image)
+
+    def batch(self, crops: list[np.ndarray]) -> Tensor:
+        """float32 [B, 3, H, W] on the device. The copy overlaps the device's earlier work."""
+        shape, pinned = (len(crops), self.height, self.width, 3), self.device.type == "cuda"
+        staged = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+        np.stack(crops, out=staged.numpy())
+        pixels = staged.to(self.device, non_blocking=True)
+        return (pixels - self.mean).div_(self.std).permute(0, 3, 1, 2)

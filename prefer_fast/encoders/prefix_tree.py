@@ -1,0 +1,93 @@
+"""Prompts as a tree with one node for each distinct prefix.
+
+In a causal tower a token's state depends only on the tokens before it, so prompts that begin
+alike can share those nodes. Nodes are numbered depth first. Every ancestor of a run of nodes then
+lies in the run or above its first node, and one small dense attention serves the whole run.
+"""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as nnf
+from torch import Tensor
+
+_ID_BITS = 21
+_IDS_PER_KEY = 3
+
+
+def prefix_trees(
+    ids: Tensor, lengths: Tensor, nodes: int, dtype: torch.dtype
+) -> Iterator[tuple[Tensor, "PrefixTree"]]:
+    """Cut prompts [N, L] into trees of about `nodes` nodes. Yields each with its prompts' rows."""
+    order = _lexicographic_order(ids)
+    ids, lengths = ids[order], lengths[order]
+    shared = torch.zeros_like(lengths)
+    shared[1:] = (ids[1:] == ids[:-1]).cumprod(1, dtype=torch.int8).sum(1).minimum(lengths[1:])
+    total = (lengths - shared).cumsum(0)
+    trees = -(-int(total[-1]) // nodes)
+    sizes = ((total - 1) * trees // total[-1]).unique_consecutive(return_counts=True)[1].tolist()
+    for rows, *prompts in zip(
+        *(t.split(sizes) for t in (order, ids, lengths, shared)), strict=True
+    ):
+        yield rows, PrefixTree(*prompts, dtype=dtype)
+
+
+def _lexicographic_order(ids: Tensor) -> Tensor:
+    columns = (
+        nnf.pad(ids, (0, -ids.shape[1] % _IDS_PER_KEY)).long().unflatten(1, (-1, _IDS_PER_KEY))
+    )
+    keys = columns[..., 0] << 2 * _ID_BITS | columns[..., 1] << _ID_BITS | columns[..., 2]
+    order = torch.arange(len(ids), device=ids.device)
+    for key in reversed(keys.unbind(1)):
+        order = order[key[order].argsort(stable=True)]
+    return order
+
+
+class PrefixTree:
+    """Built from sorted prompts [P, L], their lengths [P] and what each shares with the last [P].
+
+    `ids` and `positions` [M] describe the nodes, and `ends` [P] is each prompt's last node.
+    """
+
+    def __init__(self, ids: Tensor, lengths: Tensor, shared: Tensor, *, dtype: torch.dtype) -> None:
+        device = ids.device
+        depth = int(lengths.max())
+        columns = torch.arange(depth, device=device)
+        is_new = columns >= shared[:, None]
+        is_new[0] = True
+        is_new &= columns < lengths[:, None]
+        # path[p, l] is the node of prompt p's token l: its own, or that of the prompt above.
+        numbers = is_new.flatten().cumsum(0).view_as(is_new) - 1
+        path = numbers.where(is_new, 0).T.contiguous().cummax(1).values.T
+        prompt, position = is_new.nonzero(as_tuple=True)
+        self.ends = path.gather(1, lengths[:, None] - 1).squeeze(1)
+
+        # Copies of the last node fill the last run. Nothing attends to them.
+        self.run = 64 if device.type == "cuda" else 32
+        count = len(prompt)
+        node = torch.arange(count + -count % self.run, device=device)
+        prompt, self.positions = (t[node.clamp(max=count - 1)] for t in (prompt, position))
+        self.ids = ids[prompt, self.positions]
+
+        # Attention kernels want a multiple of 16 keys.
+        node, prompt = node.view(-1, self.run), prompt.view(-1, self.run)
+        above = nnf.pad(path[prompt[:, 0], :-1], (0, -(depth - 1) % 16))
+        first_depth = self.positions.view(-1, self.run)[:, :1]
+        is_key = torch.arange(above.shape[1], device=device) < first_depth
+        is_key = torch.cat([is_key, torch.ones_like(node, dtype=torch.bool)], 1)
+        keys = torch.cat([above, node], 1)
+        key_depth = self.positions[keys][:, None]
+        is_ancestor = path[prompt[..., None], key_depth] == keys[:, None]
+        is_ancestor &= (key_depth <= self.positions.view(-1, self.run, 1)) & is_key[:, None]
+        self.keys = keys.flatten()
+        self.mask = torch.zeros_like(is_ancestor, dtype=dtype)[:, None]
+        self.mask.masked_fill_(~is_ancestor[:, None], -torch.inf)
+
+    def attend(self, qkv: Tensor) -> Tensor:
+        """[M, 3, heads, head width] -> [M, width]: each node attends to itself and its ancestors."""
+        runs = len(self.mask)
+        queries = qkv[:, 0].unflatten(0, (runs, self.run)).transpose(1, 2)
+        gathered = qkv.flatten(1)[:, qkv[0, 0].numel() :].index_select(0, self.keys)
+        keys, values = gathered.view(runs, -1, 2, *qkv.shape[2:]).permute(2, 0, 3, 1, 4)
+        attended = nnf.scaled_dot_product_attention(queries, keys, values, attn_mask=self.mask)
+        return attended.transpose(1, 2).reshape(len(qkv), -1)

@@ -1,0 +1,97 @@
+"""The text tower: through a prefix tree where that is exact, through open_clip where it is not."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import open_clip
+import torch
+import torch.nn.functional as nnf
+from torch import Tensor
+
+from prefer_fast.encoders.blocks import PooledTransformer
+from prefer_fast.encoders.prefix_tree import prefix_trees
+from prefer_fast.encoders.tokens import PromptTokenizer, Tokens, as_plain_text
+from prefer_fast.prompts.templates import around_slots
+
+
+class TreeTextTower:
+    """For causal towers that pool at the end token."""
+
+    def __init__(
+        self, model: Any, tokenizer: Any, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        tower = getattr(model, "text", model)
+        self.device, self.dtype = device, dtype
+        self.channels = tower.text_projection.shape[1]
+        # A CPU is fastest when a tree's activations stay in cache; a GPU when launches are few.
+        self.nodes = 1 << 17 if device.type == "cuda" else 2048
+        self.token_embedding = tower.token_embedding.weight.to(device)
+        self.position_embedding = tower.positional_embedding.to(device)
+        self.transformer = PooledTransformer(
+            tower.transformer, tower.ln_final, tower.text_projection, device, dtype
+        )
+        prompts = PromptTokenizer(tokenizer)
+        self.tokenize_texts, self.tokenize_templates = prompts.texts, prompts.templates
+
+    @staticmethod
+    def fits(model: Any, tokenizer: Any) -> bool:
+        if type(model) is open_clip.CLIP:
+            tower, pooling = model, model.text_pool_type
+        elif type(model) is open_clip.CustomTextCLIP and (
+            type(model.text) is open_clip.transformer.TextTransformer and model.text.cls_emb is None
+        ):
+            tower, pooling = model.text, model.text.pool_type
+        else:
+            return False
+        return (
+            pooling == "argmax"
+            and tower.attn_mask is not None
+            and PromptTokenizer.fits(tokenizer)
+            and PooledTransformer.fits(tower.transformer, tower.text_projection)
+        )
+
+    def __call__(self, tokens: Tokens) -> Tensor:
+        """Unit embeddings, float32 [N, F]."""
+        ids, lengths = tokens.ids.to(self.device), tokens.lengths.to(self.device)
+        embeddings = torch.empty(len(ids), self.channels, dtype=torch.float32, device=self.device)
+        for rows, tree in prefix_trees(ids, lengths, self.nodes, self.dtype):
+            x = self.token_embedding[tree.ids] + self.position_embedding[tree.positions]
+            features = self.transformer(x.to(self.dtype), tree.attend, tree.ends)
+            embeddings[rows] = nnf.normalize(features.float(), dim=1)
+        return embeddings
+
+
+class PaddedTextTower:
+    """Any other tower, such as SigLIP's, whose result depends on its padding."""
+
+    def __init__(
+        self, model: Any, tokenizer: Any, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self.model, self.tokenizer = model.to(device), tokenizer
+        self.device, self.dtype = device, dtype
+        self.batch = 1024 if device.type == "cuda" else 32
+
+    def tokenize_texts(self, texts: Sequence[str]) -> Tokens:
+        ids = self.tokenizer([as_plain_text(text) for text in texts])
+        # Padding repeats one id, so a row that ends in two different ones was filled to the brim.
+        full = (ids[:, -1] != ids[:, -2]) & (ids[:, -2] != self.tokenizer.eot_token_id)
+        return Tokens(ids, torch.full((len(ids),), ids.shape[1]), int(full.sum()))
+
+    def tokenize_templates(self, names: Sequence[str], templates: Sequence[str]) -> Tokens:
+        pieces = map(around_slots, templates)
+        return self.tokenize_texts([name.join(literal) for literal in pieces for name in names])
+
+    def __call__(self, tokens: Tokens) -> Tensor:
+        """Unit embeddings, float32 [N, F]."""
+        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            batches = tokens.ids.to(self.device).split(self.batch)
+            features = torch.cat([self.model.encode_text(batch) for batch in batches])
+        return nnf.normalize(features.float(), dim=1)
+
+
+TextTower = TreeTextTower | PaddedTextTower
+
+
+def text_tower(model: Any, tokenizer: Any, device: torch.device, dtype: torch.dtype) -> TextTower:
+    kind = TreeTextTower if TreeTextTower.fits(model, tokenizer) else PaddedTextTower
+    return kind(model, tokenizer, device, dtype)

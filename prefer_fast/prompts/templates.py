@@ -1,0 +1,44 @@
+"""Templates: sentences with a slot for the label."""
+
+import os
+import re
+from collections.abc import Sequence
+from importlib.resources import files
+
+from prefer_fast.errors import PreferError
+from prefer_fast.files import PathLike, read_text
+from prefer_fast.limits import MAX_PROMPT_CHARACTERS, MAX_PROMPTS_PER_CLASS
+
+CLASS_TEMPLATE = "a photo of a {}"
+DEFAULT_DOMAINS = 30
+
+_SLOT = re.compile(r"\{c?\}")
+
+
+def template_bank() -> list[str]:
+    """Every built-in template; a build uses the first `DEFAULT_DOMAINS`."""
+    return (files(__package__) / "domains.txt").read_text(encoding="utf-8").splitlines()
+
+
+def around_slots(template: str) -> list[str]:
+    """The literal text on either side of each slot, so `name.join(...)` makes the prompt."""
+    return _SLOT.split(template)
+
+
+def as_templates(templates: Sequence[str] | PathLike | None) -> list[str]:
+    """Checked templates from a list, from a file with one a line, or the built-in ones."""
+    if templates is None:
+        return template_bank()[:DEFAULT_DOMAINS]
+    if isinstance(templates, str | os.PathLike):
+        lines = enumerate(read_text(templates).split("\n"), 1)
+        found = {f"{templates}, line {n}": line.strip() for n, line in lines if line.strip()}
+    else:
+        found = {f"template {n}": template for n, template in enumerate(templates, 1)}
+    if not 1 <= len(found) <= MAX_PROMPTS_PER_CLASS:
+        raise PreferError(f"give 1 to {MAX_PROMPTS_PER_CLASS:,} templates; got {len(found):,}")
+    for place, template in found.items():
+        if not isinstance(template, str) or not _SLOT.search(template):
+            raise PreferError(f"{place} has no {{}} or {{c}} for the label: {template!r:.80}")
+        if len(template) > MAX_PROMPT_CHARACTERS:
+            raise PreferError(f"{place} is longer than {MAX_PROMPT_CHARACTERS:,} characters")
+    return list(found.values())
