@@ -8,13 +8,17 @@ from prefer_fast.labels.vocabulary import quote_some
 
 Column = Sequence[str]
 
+SAMPLE_ROWS = 1_000  # enough to tell a layout by
+
 # Headings, without case, spaces or punctuation. An earlier pattern outranks a later one.
 _NAME_HEADINGS = [
     re.compile(r"(display|common)names?"),
     re.compile(r"(class|label|category|object)?names?"),
     re.compile(r"(class)?labels?|class(es)?"),
-    re.compile(r"category|categories|description|title|text|words|lemmas?"),
+    re.compile(r"category|categories"),
+    re.compile(r"description|title|text|words|lemmas?"),
 ]
+_LONE_HEADINGS = [*_NAME_HEADINGS[:-1], re.compile("id")]  # alone, `text` or `key` is a class
 _ID_HEADINGS = [
     re.compile(r"(class|label|category)?ids?"),
     re.compile(r"wnid|synset(id)?|mid|(class|label|category)?code|sku|key"),
@@ -35,41 +39,43 @@ def are_integers(values: Iterable[str]) -> bool:
     return all(map(_INTEGER.fullmatch, values))
 
 
-def is_header(cells: Sequence[str]) -> bool:
-    """True if the row has a heading that we know, and no number, as a row of data would."""
-    known = any(_ranked(cells, _NAME_HEADINGS + _ID_HEADINGS))
-    return known and not any(map(_INTEGER.fullmatch, cells))
+def count_headings(cells: Sequence[str]) -> int:
+    """How many cells are headings that we know; 0 for a row of data, such as `n07,label`."""
+    filled = list(filter(None, cells))
+    patterns = _LONE_HEADINGS if len(filled) == 1 else _NAME_HEADINGS + _ID_HEADINGS
+    known = sum(map(len, _ranked(filled, patterns)))
+    return 0 if known == 1 and any(map(_ID.fullmatch, filled)) else known
 
 
 def pick_by_heading(headings: Sequence[str], columns: Sequence[Column]) -> tuple[int, int | None]:
     """The positions of the name column and of the id column, if there is one."""
-    id_column = next((rank[0] for rank in _ranked(headings, _ID_HEADINGS) if rank), None)
-    named = [rank for rank in _ranked(headings, _NAME_HEADINGS) if rank]
-    # `label` or `LabelName` often heads the ids, with the names in another column.
-    coded = [at for rank in named for at in rank if look_like_ids(columns[at])]
-    worded = [left for rank in named if (left := [at for at in rank if at not in coded])]
-    others = [at for at, column in enumerate(columns) if at != id_column and any(column)]
-    other_words = [at for at in others if not look_like_ids(columns[at])]
+    id_at = next((rank[0] for rank in _ranked(headings, _ID_HEADINGS) if rank), None)
+    ranks = _ranked(headings, _NAME_HEADINGS)
+    # `label` or `class` often heads the ids, with the names in another column.
+    is_coded = look_like_ids if id_at is None else are_integers
+    coded = [at for rank in ranks[2:] for at in rank if is_coded(columns[at])]
+    others = [at for at, column in enumerate(columns) if at != id_at and any(column)]
+    worded = [at for at in others if not look_like_ids(columns[at])]
 
-    if worded and (id_column is None or not coded or are_integers(columns[coded[0]])):
-        choices = worded[0]
-    elif named and (id_column is not None or not other_words):
-        choices = named[0]
-    else:
-        choices = other_words or others
+    preferences = [[at for at in rank if at not in coded] for rank in ranks]
+    preferences += [worded, coded] if id_at is None else [coded, worded]
+    choices = next(filter(None, preferences), others)
     if len(choices) != 1:
         raise PreferError(
             f"cannot tell which of {quote_some(headings)} holds the labels; "
-            "call that one, and no other, 'name'"
+            "exactly one should be called 'name'"
         )
-    if id_column is None:
-        id_column = next((at for at in coded if at != choices[0]), None)
-    return choices[0], id_column
+    if id_at is None:
+        spare = (at for rank in ranks for at in rank if at != choices[0])
+        id_at = next((at for at in spare if look_like_ids(columns[at])), None)
+    return choices[0], id_at
 
 
 def pick_by_content(columns: Sequence[Column]) -> tuple[int, int | None]:
     """As `pick_by_heading`, for a table with no header."""
     filled = [at for at, column in enumerate(columns) if any(column)]
+    if not filled:
+        raise PreferError("there are no labels")
     if len(filled) == 1:
         return filled[0], None
     coded = [at for at in filled if look_like_ids(filter(None, columns[at]))]

@@ -20,6 +20,7 @@ _WRAPPERS = (
     "labels",
     "names",
 )
+_MOST_FIELDS = 100
 
 
 def load_json(text: str, first_line: int = 1) -> Any:
@@ -78,18 +79,22 @@ def _from_object(pairs: tuple[tuple[str, Any], ...]) -> Vocabulary:
 
     texts = _texts(values)
     values_are_indices = all(isinstance(value, int) for value in values) or (
-        columns.look_like_ids(texts) and not any(columns.look_like_ids([key]) for key in keys)
+        columns.are_integers(texts) and not columns.look_like_ids(keys)
     )
-    if not values_are_indices and columns.are_integers(texts):
-        values_are_indices = not columns.look_like_ids(keys)
+    if not values_are_indices and columns.look_like_ids(texts):  # name to id
+        values_are_indices = not any(columns.look_like_ids([key]) for key in keys)
     return in_index_order(keys, texts) if values_are_indices else in_index_order(texts, keys)
 
 
 def _fields(objects: list[Any]) -> tuple[list[str], list[str] | None]:
     """Names and ids from objects, whose keys serve as a table's headings."""
     rows = list(map(dict, objects))
-    headings = [key for key, value in rows[0].items() if isinstance(value, str | int)]
-    table = [[str(row.get(key, "")) for row in rows[:1000]] for key in headings]
+    sample = rows[: columns.SAMPLE_ROWS]
+    headings = list(dict.fromkeys(key for row in sample for key in row))[:_MOST_FIELDS]
+    table = [
+        [str(value) if isinstance(value := row.get(key), str | int) else "" for row in sample]
+        for key in headings
+    ]
     name_at, id_at = columns.pick_by_heading(headings, table)
     names = _texts(row.get(headings[name_at]) for row in rows)
     return names, None if id_at is None else _texts(row.get(headings[id_at]) for row in rows)
@@ -97,8 +102,6 @@ def _fields(objects: list[Any]) -> tuple[list[str], list[str] | None]:
 
 def _pairs(pairs: list[Any]) -> tuple[list[str], list[str] | None]:
     table = [_texts(pair[at] for pair in pairs) for at in (0, 1)]
-    if not any(map(any, table)):
-        raise PreferError("there are no labels")
     name_at, id_at = columns.pick_by_content(table)
     return table[name_at], None if id_at is None else table[id_at]
 

@@ -18,7 +18,7 @@ from prefer_fast.labels.vocabulary import Vocabulary, log, quote
 
 Labels = Vocabulary | Iterable[str] | Mapping[Any, str] | os.PathLike[str]
 
-_JSON_START = re.compile(r"""\s*(\[\s*["'{\[]|\{\s*("[^"\n]*"|'[^'\n]*'|\d+)\s*:)""")
+_JSON_START = re.compile(r"""\s*(\[\s*("|[{\[]\s*["\d])|\{\s*("[^"\n]*"\s*:|\d+:\s*['"]))""")
 _SYNSET_LINE = re.compile(r"n\d{8} ")
 _NUMBERED_LINE = re.compile(r"(\d{1,9})\s*[\s.:,;)]")
 
@@ -92,7 +92,7 @@ def _parse_lines(lines: list[str]) -> Vocabulary:
             "the line numbers stay in the labels, as in %s; use a .csv file if they are ids",
             quote(names[-1]),
         )
-    elif names and columns.is_header(names[:1]):
+    elif names and columns.count_headings(names[:1]):
         log.warning("the first line, %s, is a label; delete it if it is a header", quote(names[0]))
     return Vocabulary(names)
 

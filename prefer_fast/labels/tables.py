@@ -13,7 +13,6 @@ from prefer_fast.labels.vocabulary import Vocabulary, log, quote, quote_some
 Record = tuple[int, list[str]]  # a line number, and the cells up to the last filled one
 
 _DELIMITERS = "\t;,|"
-_SAMPLE_ROWS = 1_000
 _TITLE_ROWS = 10
 _EXCEL_HINT = re.compile(r"sep=(.)\s*")
 
@@ -25,7 +24,7 @@ def parse_table(lines: list[str], usual_delimiter: str) -> Vocabulary:
     else:
         delimiter = max(_DELIMITERS, key=lambda one: _fit(lines, one, usual_delimiter))
     records = _records(lines, delimiter)
-    header, sample = _split_header(list(islice(records, _SAMPLE_ROWS)))
+    header, sample = _split_header(list(islice(records, columns.SAMPLE_ROWS)))
     if not sample:
         raise PreferError("there are no labels")
 
@@ -33,9 +32,10 @@ def parse_table(lines: list[str], usual_delimiter: str) -> Vocabulary:
     for record in sample:
         _check_width(record, width)
     sampled = _columns(sample, width)
-    name_at, id_at = (
-        columns.pick_by_heading(header, sampled) if header else columns.pick_by_content(sampled)
-    )
+    if columns.count_headings(header):
+        name_at, id_at = columns.pick_by_heading(header, sampled)
+    else:
+        name_at, id_at = columns.pick_by_content(sampled)
 
     names, ids = [], []
     for line, cells in chain(sample, records):
@@ -71,28 +71,39 @@ def _fit(lines: list[str], delimiter: str, usual: str) -> tuple[bool, ...]:
     """How well a delimiter explains the file. Names hold commas, so counting is not enough."""
     sample: list[Record] = []
     with suppress(PreferError):
-        sample.extend(islice(_records(lines, delimiter), _SAMPLE_ROWS))
+        sample.extend(islice(_records(lines, delimiter), columns.SAMPLE_ROWS))
     split = [cells for _, cells in sample if len(cells) > 1]
     mostly_split = 2 * len(split) > len(sample)
-    headed = any(map(columns.is_header, split[:1] if not mostly_split else split[:_TITLE_ROWS]))
+    headed = any(map(columns.count_headings, split[: _TITLE_ROWS if mostly_split else 1]))
     keyed = mostly_split and any(
         columns.look_like_ids(cells[at] for cells in split[1:] or split) for at in (0, -1)
     )
     # A spreadsheet ends short rows with its delimiter, which then is no part of the name.
     everywhere = usual == "," and all(delimiter in lines[line - 1] for line, _ in sample)
-    return headed, keyed, bool(sample) and everywhere, delimiter == usual
+    # Under a lone heading, a comma that nobody quoted is still part of the name.
+    one_column = not split and any(columns.count_headings(cells) for _, cells in sample[:1])
+    return headed, keyed, bool(sample) and everywhere, one_column, delimiter == usual
 
 
 def _split_header(sample: list[Record]) -> tuple[list[str], list[Record]]:
     """The header, or [], and the rows below it. Titles above a header are dropped."""
-    for at, (_, cells) in enumerate(sample[:_TITLE_ROWS]):
+    is_one_column = all(len(cells) == 1 for _, cells in sample[:_TITLE_ROWS])
+    needed = 1
+    for at, (line, cells) in enumerate(sample[:_TITLE_ROWS]):
         filled = list(filter(None, cells))
-        if columns.is_header(cells) and (at == 0 or len(filled) > 1):
+        if columns.count_headings(cells) >= needed:
             below = sample[at + 1 :]
-            if len(filled) > 1 or all(len(row) <= len(cells) for _, row in below[:1]):
+            if len(filled) > 1 or (at == 0 and all(len(row) <= len(cells) for _, row in below[:1])):
                 return cells, below
-        if len(filled) > 1 and any(columns.look_like_ids([cell]) for cell in filled):
-            break  # data has begun, so a later `label` or `title` is a class
+            if is_one_column and sample[at - 1][0] < line - 1:
+                raise PreferError(
+                    f"line {line} ({quote(cells[0])}) may be a header or a label; delete the "
+                    "title above it, or put one label a line in a .txt file"
+                )
+        if len(filled) > 1:
+            if any(columns.look_like_ids([cell]) for cell in filled):
+                break  # data has begun
+            needed = 2  # or it may have: one `label` or `title` is no longer enough
     if len(sample) > 2 and len(first := sample[0][1]) > 1:
         for heading, column in zip(first, _columns(sample[1:], len(first)), strict=True):
             if columns.are_integers(column) and not columns.look_like_ids([heading]):
@@ -110,7 +121,8 @@ def _check_width(record: Record, width: int) -> None:
     if len(cells) > width:
         raise PreferError(
             f"line {line} has {len(cells)} cells ({quote_some(cells)}) but the first row has "
-            f"{width}; start with a header, and quote any name that holds the delimiter"
+            f"{width}; start with a header, and quote any name that holds the delimiter, "
+            "or put one label a line in a .txt file"
         )
 
 

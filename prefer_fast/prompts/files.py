@@ -115,10 +115,10 @@ def _entries(text: str, header: dict[str, Any]) -> Iterator[tuple[str, object]]:
         pairs = load_json(line, number)
         record = dict(pairs) if isinstance(pairs, tuple) else {}
         if record.get("format") == FORMAT:
-            if record.get("version") != VERSION:
+            if (version := record.get("version")) != VERSION:
                 raise PreferError(
-                    f"it has format version {quote(record.get('version'))}, but this prefer-fast "
-                    f"reads version {VERSION}; upgrade prefer-fast"
+                    f"its format version is {quote(version)}, not {VERSION}; "
+                    "it may come from a newer prefer-fast"
                 )
             header.update(record)
         elif isinstance(record.get("label"), str) and "prompts" in record:

@@ -1,0 +1,62 @@
+"""`prefer-fast prompts`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option, echo
+
+from prefer_fast.prompts import instructions
+
+
+def prompts(
+    labels: Annotated[Path, Argument(help="A label file: text, CSV, TSV or JSON.")],
+    output: Annotated[
+        Path, Option("--output", "-o", help="The JSON Lines file to write, or to resume.")
+    ],
+    domains: Annotated[
+        int, Option(help="How many visual domains to describe each class in.")
+    ] = instructions.DEFAULT_DOMAINS,
+    model: Annotated[str, Option(help="The LLM to ask.")] = instructions.DEFAULT_LLM,
+    base_url: Annotated[
+        str | None,
+        Option(help="An OpenAI-compatible server.", show_default="OPENAI_BASE_URL, or OpenAI"),
+    ] = None,
+    concurrency: Annotated[
+        int, Option(help="The most requests in flight at once.")
+    ] = instructions.DEFAULT_CONCURRENCY,
+    max_tokens: Annotated[
+        int | None, Option(help="The most tokens in one answer.", show_default="set by --domains")
+    ] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Count the requests and tokens, and send nothing.")
+    ] = False,
+) -> None:
+    """Have an LLM describe each class in many visual domains.
+
+    The key is read from OPENAI_API_KEY. Use the result with `build --prompts`.
+    """
+    from prefer_fast.prompts.generate import generate_prompts
+
+    report = generate_prompts(
+        labels,
+        output,
+        domains=domains,
+        model=model,
+        base_url=base_url,
+        concurrency=concurrency,
+        max_tokens=max_tokens,
+        dry_run=dry_run,
+    )
+    stored = f"{report.already_stored:,} already stored"
+    tokens = f"{report.input_tokens:,} tokens in and {report.output_tokens:,} out"
+    if dry_run:
+        echo(f"Would send {report.requests:,} requests to {model}: about {tokens} ({stored}).")
+        return
+    echo(
+        f"{report.written:,} classes written, {stored}, {len(report.failed):,} failed; "
+        f"{report.requests:,} requests, {tokens}.",
+        err=True,
+    )
+    if report.failed:
+        echo("Run the same command again to retry only the failed classes.", err=True)
+        raise Exit(1)

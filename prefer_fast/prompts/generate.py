@@ -1,0 +1,137 @@
+"""Have an LLM imagine visual domains, then describe each class in each of them."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import aclosing
+from dataclasses import dataclass, field
+
+from anyio.from_thread import start_blocking_portal
+
+from prefer_fast import limits
+from prefer_fast.errors import PreferError
+from prefer_fast.files import PathLike
+from prefer_fast.labels import Labels, as_vocabulary, prompt_name
+from prefer_fast.labels.vocabulary import log, quote
+from prefer_fast.progress import progress_bar
+from prefer_fast.prompts import instructions
+from prefer_fast.prompts.instructions import class_question, domains_question
+from prefer_fast.prompts.journal import Journal
+from prefer_fast.prompts.llm import Llm, NoAnswerError
+
+
+@dataclass
+class PromptReport:
+    """What a run did and cost. For a dry run, the requests and tokens are estimates."""
+
+    already_stored: int = 0
+    written: int = 0
+    failed: dict[str, str] = field(default_factory=dict)  # label -> why it has no prompts
+    requests: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+
+def generate_prompts(
+    labels: Labels,
+    output: PathLike,
+    *,
+    domains: int = instructions.DEFAULT_DOMAINS,
+    model: str = instructions.DEFAULT_LLM,
+    base_url: str | None = None,
+    api_key: str | None = None,
+    concurrency: int = instructions.DEFAULT_CONCURRENCY,
+    max_tokens: int | None = None,
+    dry_run: bool = False,
+    progress: bool = True,
+) -> PromptReport:
+    """Add to `output` one description a domain for each label that it does not have yet.
+
+    `base_url` and `api_key` default to OPENAI_BASE_URL and OPENAI_API_KEY. A class that gets no
+    usable answer is logged and listed in the report's `failed`; call again to retry only those.
+    What no retry can mend, such as a bad key, raises PreferError at once.
+    """
+    _check_count("domains", domains, limits.MAX_PROMPTS_PER_CLASS)
+    _check_count("concurrency", concurrency, limits.MAX_CONCURRENT_REQUESTS)
+    if max_tokens is not None:
+        _check_count("max_tokens", max_tokens, limits.MAX_ANSWER_TOKENS)
+    names = list(dict.fromkeys(name.strip() for name in as_vocabulary(labels).names))
+    journal = Journal(output)
+
+    def remaining() -> list[str]:
+        if journal.domains and len(journal.domains) != domains:
+            raise PreferError(
+                f"{output} was started with {len(journal.domains)} domains, not {domains}; "
+                "ask for as many, or choose another name"
+            )
+        return [name for name in names if name not in journal.labels]
+
+    pending = remaining()
+    report = PromptReport(already_stored=len(names) - len(pending))
+    if dry_run or not pending:
+        _estimate(report, pending, journal.domains, domains)
+        return report
+
+    llm = Llm(model, base_url, api_key, max_tokens)
+    # The event loop gets its own thread, so this also works inside a notebook's loop.
+    with journal.writing(), start_blocking_portal() as portal:
+        pending = remaining()
+        with progress_bar("Writing prompts", len(pending), progress) as advance:
+            portal.call(_run, llm, journal, pending, domains, concurrency, report, advance)
+    report.requests = llm.requests
+    report.input_tokens, report.output_tokens = llm.input_tokens, llm.output_tokens
+    return report
+
+
+async def _run(
+    llm: Llm,
+    journal: Journal,
+    pending: list[str],
+    domain_count: int,
+    concurrency: int,
+    report: PromptReport,
+    advance: Callable[..., None],
+) -> None:
+    queue = iter(pending)
+
+    async def describe_classes() -> None:
+        for name in queue:
+            try:
+                sentences = await llm.ask(class_question(prompt_name(name), journal.domains))
+            except NoAnswerError as error:
+                report.failed[name] = str(error)
+                log.warning("no prompts for %s: %s", quote(name), error)
+            else:
+                journal.add_class(name, sentences, llm.model)
+                report.written += 1
+            advance(1, f"{llm.input_tokens:,} tokens in, {llm.output_tokens:,} out")
+
+    async with aclosing(llm):
+        if not journal.domains:
+            try:
+                journal.add_domains(await llm.ask(domains_question(domain_count)))
+            except NoAnswerError as error:
+                raise PreferError(f"could not get a list of domains: {error}") from None
+        try:
+            async with asyncio.TaskGroup() as workers:  # one's fatal error cancels the others
+                for _ in range(concurrency):
+                    workers.create_task(describe_classes())
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
+
+
+def _estimate(report: PromptReport, pending: list[str], known: list[str], count: int) -> None:
+    if not pending:
+        return
+    # Class requests differ only in the name, so one stands for all.
+    typical = class_question(
+        "x" * (sum(map(len, pending)) // len(pending)), known or ["a typical domain"] * count
+    )
+    for question, times in (domains_question(count), 0 if known else 1), (typical, len(pending)):
+        report.requests += times
+        report.input_tokens += times * question.likely_input_tokens()
+        report.output_tokens += times * question.likely_output_tokens()
+
+
+def _check_count(name: str, value: object, most: int) -> None:
+    if not isinstance(value, int) or not 1 <= value <= most:
+        raise PreferError(f"{name} must be a whole number from 1 to {most:,}; got {value!r}")
