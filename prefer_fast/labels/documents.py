@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+from prefer_fast import limits
 from prefer_fast.errors import PreferError
 from prefer_fast.labels import columns
 from prefer_fast.labels.vocabulary import Vocabulary, quote
@@ -20,7 +21,6 @@ _WRAPPERS = (
     "labels",
     "names",
 )
-_MOST_FIELDS = 100
 
 
 def load_json(text: str, first_line: int = 1) -> Any:
@@ -90,7 +90,7 @@ def _fields(objects: list[Any]) -> tuple[list[str], list[str] | None]:
     """Names and ids from objects, whose keys serve as a table's headings."""
     rows = list(map(dict, objects))
     sample = rows[: columns.SAMPLE_ROWS]
-    headings = list(dict.fromkeys(key for row in sample for key in row))[:_MOST_FIELDS]
+    headings = list(dict.fromkeys(key for row in sample for key in row))[: limits.MAX_LABEL_COLUMNS]
     table = [
         [str(value) if isinstance(value := row.get(key), str | int) else "" for row in sample]
         for key in headings

@@ -14,11 +14,12 @@ from prefer_fast.files import PathLike, read_text
 from prefer_fast.labels import columns
 from prefer_fast.labels.documents import in_index_order, load_json, parse_document
 from prefer_fast.labels.tables import parse_table
-from prefer_fast.labels.vocabulary import Vocabulary, log, quote
+from prefer_fast.labels.vocabulary import Vocabulary, check_count, log, quote
 
 Labels = Vocabulary | Iterable[str] | Mapping[Any, str] | os.PathLike[str]
 
 _JSON_START = re.compile(r"""\s*(\[\s*("|[{\[]\s*["\d])|\{\s*("[^"\n]*"\s*:|\d+:\s*['"]))""")
+_JSON_NAMES = re.compile(r'\s*\[\s*"')
 _SYNSET_LINE = re.compile(r"n\d{8} ")
 _NUMBERED_LINE = re.compile(r"(\d{1,9})\s*[\s.:,;)]")
 
@@ -67,6 +68,8 @@ def _parse(text: str, suffix: str) -> Vocabulary:
     if not text or text.isspace():
         raise PreferError("there are no labels")
     if suffix == ".json" or (suffix != ".jsonl" and _JSON_START.match(text)):
+        if _JSON_NAMES.match(text):  # count them before each becomes an object
+            check_count((text.count('"') - text.count('\\"')) // 2)
         return parse_document(load_json(text))
     if text.count("\n") > limits.MAX_LABELS + 1:
         raise PreferError(f"there are too many lines; the limit is {limits.MAX_LABELS:,} labels")

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
 
+from prefer_fast import limits
 from prefer_fast.errors import PreferError
 from prefer_fast.labels import columns
 from prefer_fast.labels.vocabulary import Vocabulary, log, quote, quote_some
@@ -60,6 +61,11 @@ def _records(lines: Iterable[str], delimiter: str) -> Iterator[Record]:
             cells = [cell.strip(columns.SPACES) for cell in row]
             while cells and not cells[-1]:
                 cells.pop()
+            if len(cells) > limits.MAX_LABEL_COLUMNS:
+                raise PreferError(
+                    f"line {line} has {len(cells):,} cells; the limit is "
+                    f"{limits.MAX_LABEL_COLUMNS:,}, and each label needs a row of its own"
+                )
             if cells:
                 yield line, cells
             line = reader.line_num + 1
@@ -100,6 +106,8 @@ def _split_header(sample: list[Record]) -> tuple[list[str], list[Record]]:
                     f"line {line} ({quote(cells[0])}) may be a header or a label; delete the "
                     "title above it, or put one label a line in a .txt file"
                 )
+            if is_one_column:
+                log.warning("line %d, %s, is read as a label, not a header", line, quote(cells[0]))
         if len(filled) > 1:
             if any(columns.look_like_ids([cell]) for cell in filled):
                 break  # data has begun

@@ -27,8 +27,7 @@ class Vocabulary:
     def __post_init__(self) -> None:
         if not self.names:
             raise PreferError("there are no labels")
-        if len(self.names) > limits.MAX_LABELS:
-            raise PreferError(f"there are too many labels; the limit is {limits.MAX_LABELS:,}")
+        check_count(len(self.names))
         _check_texts(self.names, "label")
         if self.ids is None:
             return
@@ -40,6 +39,11 @@ class Vocabulary:
 
     def __len__(self) -> int:
         return len(self.names)
+
+
+def check_count(labels: int) -> None:
+    if labels > limits.MAX_LABELS:
+        raise PreferError(f"there are too many labels; the limit is {limits.MAX_LABELS:,}")
 
 
 def report_repeats(vocabulary: Vocabulary) -> None:

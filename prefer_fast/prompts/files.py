@@ -17,8 +17,7 @@ from prefer_fast.labels.vocabulary import is_unicode, quote
 FORMAT = "prefer-fast-prompts"
 VERSION = 1
 
-# Both formats start with a brace; in ours, the first line is a whole object with one of our keys.
-_OUR_START = re.compile(r'\s*\{[^\n]*?"(format|label)"\s*:\s*"[^\n]*\}[ \t]*(\n|\Z)')
+_OUR_KEY = re.compile(r'"(format|label)"\s*:\s*"')
 
 
 @dataclass
@@ -101,9 +100,11 @@ def _by_plain_name(keys: Iterable[str]) -> dict[str, list[str]]:
 
 def _entries(text: str, header: dict[str, Any]) -> Iterator[tuple[str, object]]:
     """Pairs of a label and its sentences. Fills in `header` if the file has one."""
-    if not text or text.isspace():
+    first_line = text.lstrip().partition("\n")[0].rstrip()
+    if not first_line:
         return
-    if not _OUR_START.match(text):
+    # Both formats start with a brace; in ours, the first line is a whole record.
+    if not (first_line.endswith("}") and _OUR_KEY.search(first_line)):
         document = load_json(text)
         if not isinstance(document, tuple):
             raise PreferError("expected a JSON object that maps each label to its sentences")

@@ -1,9 +1,11 @@
 """Have an LLM imagine visual domains, then describe each class in each of them."""
 
 import asyncio
+import re
 from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from anyio.from_thread import start_blocking_portal
 
@@ -14,9 +16,11 @@ from prefer_fast.labels import Labels, as_vocabulary, prompt_name
 from prefer_fast.labels.vocabulary import log, quote
 from prefer_fast.progress import progress_bar
 from prefer_fast.prompts import instructions
-from prefer_fast.prompts.instructions import class_question, domains_question
+from prefer_fast.prompts.instructions import NoAnswerError, class_question, domains_question
 from prefer_fast.prompts.journal import Journal
-from prefer_fast.prompts.llm import Llm, NoAnswerError
+
+if TYPE_CHECKING:
+    from prefer_fast.prompts.llm import Llm
 
 
 @dataclass
@@ -71,6 +75,8 @@ def generate_prompts(
         _estimate(report, pending, journal.domains, domains)
         return report
 
+    from prefer_fast.prompts.llm import Llm  # only a real run loads openai
+
     llm = Llm(model, base_url, api_key, max_tokens)
     # The event loop gets its own thread, so this also works inside a notebook's loop.
     with journal.writing(), start_blocking_portal() as portal:
@@ -83,7 +89,7 @@ def generate_prompts(
 
 
 async def _run(
-    llm: Llm,
+    llm: "Llm",
     journal: Journal,
     pending: list[str],
     domain_count: int,
@@ -103,6 +109,7 @@ async def _run(
             else:
                 journal.add_class(name, sentences, llm.model)
                 report.written += 1
+                _warn_if_off_topic(name, sentences)
             advance(1, f"{llm.input_tokens:,} tokens in, {llm.output_tokens:,} out")
 
     async with aclosing(llm):
@@ -117,6 +124,14 @@ async def _run(
                     workers.create_task(describe_classes())
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
+
+
+def _warn_if_off_topic(name: str, sentences: list[str]) -> None:
+    """Only a warning: the model may rightly have used a synonym, or translated the name."""
+    stems = [word[:4] for word in re.findall(r"\w+", prompt_name(name).casefold())]
+    on_topic = sum(any(stem in text.casefold() for stem in stems) for text in sentences)
+    if 2 * on_topic < len(sentences):
+        log.warning("most prompts for %s do not mention it; check them", quote(name))
 
 
 def _estimate(report: PromptReport, pending: list[str], known: list[str], count: int) -> None:

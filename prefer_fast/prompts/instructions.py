@@ -29,6 +29,10 @@ _CHARACTERS_PER_TOKEN = 4
 _TOKENS_PER_ITEM = {"domains": 6, "descriptions": 28}
 
 
+class NoAnswerError(Exception):
+    """This question went unanswered, but another may fare better."""
+
+
 @dataclass(frozen=True)
 class Question:
     """A request whose answer is a JSON object with `count` strings under `key`."""

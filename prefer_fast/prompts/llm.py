@@ -11,7 +11,7 @@ from prefer_fast import limits
 from prefer_fast.errors import PreferError, first_line
 from prefer_fast.labels.vocabulary import is_unicode
 from prefer_fast.output import terminal_text
-from prefer_fast.prompts.instructions import Question
+from prefer_fast.prompts.instructions import NoAnswerError, Question
 
 ATTEMPTS = 3  # for a bad answer
 HTTP_RETRIES = 5  # by the SDK, for rate limits, 5xx and lost connections; it honours Retry-After
@@ -25,10 +25,6 @@ _FATAL_STATUSES = {
     403: "denied access",
     404: "does not know this model or path",
 }
-
-
-class NoAnswerError(Exception):
-    """This question went unanswered, but another may fare better."""
 
 
 class _CutOffError(NoAnswerError):

@@ -90,6 +90,7 @@ def test_files(read, suffix, text, names, ids):
         ("txt", "dog".encode("utf-16-le"), "not plain text"),
         pytest.param("txt", "dog\n" + "x" * 1001, "label number 2 .* limit is 1,000", id="long"),
         ("txt", "{0: 'dog',\n 1: 'cat'}", "not valid JSON"),
+        pytest.param("csv", "a," * 1001, "1,001 cells; the limit", id="wide"),
         ("csv", "id,name\n", "no labels"),
         ("csv", "dog,cat,horse", "cannot tell which of 'dog', 'cat', 'horse'"),
         ("csv", "dog,pet\ncat,pet\nlabel,paper", "cannot tell which"),
@@ -114,10 +115,15 @@ def test_refusals_name_the_file_and_the_cause(read, suffix, content, cause):
 
 
 @pytest.mark.parametrize(
-    ("text", "warning"), [("0 dog\n1 cat", "line numbers"), ("label\ndog", "if it is a header")]
+    ("suffix", "text", "warning"),
+    [
+        ("txt", "0 dog\n1 cat", "line numbers"),
+        ("txt", "label\ndog", "if it is a header"),
+        ("csv", "# My pets\nlabel\ndog", "line 2, 'label', is read as a label"),
+    ],
 )
-def test_doubtful_lines_of_text_are_kept_with_a_warning(read, caplog, text, warning):
-    assert read("txt", text).names == text.split("\n")
+def test_doubtful_lines_are_kept_with_a_warning(read, caplog, suffix, text, warning):
+    assert read(suffix, text).names == text.split("\n")
     assert warning in caplog.text
 
 
@@ -127,6 +133,8 @@ def test_limits_on_count_and_size(read, monkeypatch):
     assert len(read("csv", "name\na\nb\nc\n")) == 3
     with pytest.raises(PreferError, match="too many lines"):
         read("txt", "a\n" * 5)
+    with pytest.raises(PreferError, match="too many labels"):
+        read("json", '["a","b","c","d",')
     with pytest.raises(PreferError, match="21 bytes; the limit is 20"):
         read("txt", "a" * 21)
     with pytest.raises(PreferError, match="too many labels"):

@@ -90,6 +90,12 @@ def test_a_cut_off_answer_gets_more_room_unless_capped(run, server, max_tokens, 
     assert second == growth * first
 
 
+def test_prompts_that_leave_out_their_class_get_a_warning(run, server, caplog):
+    server.script["dog"] = [completion({"descriptions": ["woodcut", "snowfield"]})]
+    assert run().written == 2
+    assert caplog.messages == ["most prompts for 'dog' do not mention it; check them"]
+
+
 def test_rate_limits_and_lost_connections_are_waited_out(run, server, output):
     server.script["dog"] = [failure(429, code="rate_limit_exceeded"), failure(503)]
     server.script["cat"] = [Reply(None)]
