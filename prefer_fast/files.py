@@ -32,15 +32,23 @@ def check_writable(path: PathLike) -> None:
         raise PreferError(f"cannot write {path}: permission denied")
 
 
+def is_stream(path: PathLike) -> bool:
+    """Whether this is a device or a pipe, which must be written to and never replaced."""
+    return Path(path).exists() and not Path(path).is_file()
+
+
 @contextmanager
-def atomic_path(path: PathLike) -> Iterator[Path]:
-    """A path to write to, with the same suffix, that replaces `path` if the block succeeds."""
+def atomic_path(path: PathLike, scratch: Path | None = None) -> Iterator[Path]:
+    """A path to write to, with the same suffix, that replaces `path` if the block succeeds.
+
+    It lies beside `path`, or in the folder `scratch` on the same file system.
+    """
     check_writable(path)
-    if Path(path).exists() and not Path(path).is_file():
-        yield Path(path)  # a device or a pipe must be written to, never replaced
+    if is_stream(path):
+        yield Path(path)
         return
     target = Path(path).resolve()
-    draft = target.with_name(f".{secrets.token_hex(8)}.draft{target.suffix}")
+    draft = (scratch or target.parent) / f".{secrets.token_hex(8)}.draft{target.suffix}"
     try:
         draft.touch()
         mode = (target if target.exists() else draft).stat().st_mode

@@ -1,29 +1,52 @@
 """The `prefer-fast` command. Commands import torch inside their bodies, so `--help` is instant."""
 
 import logging
+import os
 import sys
 
 import typer
 
-from prefer_fast.errors import PreferError
+from prefer_fast.cli.build import build
+from prefer_fast.cli.classify import classify
+from prefer_fast.cli.edit import edit
+from prefer_fast.cli.embed import embed
+from prefer_fast.cli.prompts import prompts
+from prefer_fast.errors import PreferError, first_line
 
 app = typer.Typer(
     help="Turn a list of labels into a CLIP classifier that holds up under domain shift.",
     add_completion=False,
-    no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-
-@app.callback()
-def _group() -> None:
-    logging.basicConfig(format="%(message)s")
+for command in (build, classify, embed, edit, prompts):
+    app.command()(command)
 
 
 def main() -> None:
+    """Exit with 0 for success, 1 if some images or classes failed, and 2 for a mistake."""
+    _log_only_our_own()
     try:
-        app()
-    except PreferError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+        sys.exit(app(sys.argv[1:] or ["--help"], "prefer-fast", standalone_mode=False))
+    except typer.TyperException as error:
+        message = error.format_message()
+    except (PreferError, OSError) as error:
+        message = str(error)
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "memory" not in str(error):
+            raise
+        message = f"out of memory: {first_line(error)}"
+
+    from prefer_fast.output import terminal_text
+
+    print(f"error: {terminal_text(' '.join(message.splitlines()))}", file=sys.stderr)
+    sys.exit(2)
+
+
+def _log_only_our_own() -> None:
+    """Libraries log their failures before raising them, which would say each mistake twice."""
+    handler = logging.StreamHandler()
+    handler.addFilter(logging.Filter("prefer_fast"))
+    logging.basicConfig(format="%(message)s", handlers=[handler])
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from prefer_fast import choices
+from prefer_fast.errors import PreferError
 
 Model = Annotated[
     str | None,
@@ -25,3 +26,27 @@ Templates = Annotated[
 Prompts = Annotated[
     Path | None, Option(help="Sentences for each class: from `prompts`, or CuPL-style JSON.")
 ]
+Method = Annotated[
+    choices.Method | None, Option(help="How channels are chosen.", show_default="stable")
+]
+Keep = Annotated[
+    str | None,
+    Option(
+        help="Channels to keep for each class: a count (128) or a share (0.25, 25%).",
+        metavar="BUDGET",
+    ),
+]
+ClassifierOutput = Annotated[Path, Option("--output", "-o", help="The classifier file to write.")]
+
+
+def parse_keep(text: str | None) -> int | float | None:
+    if text is None:
+        return None
+    try:
+        if text.endswith("%"):
+            return float(text[:-1]) / 100
+        return int(text) if text.isdecimal() else float(text)
+    except ValueError as error:
+        raise PreferError(
+            f"--keep takes a count such as 128, or a share such as 0.25 or 25%; got {text!r}"
+        ) from error

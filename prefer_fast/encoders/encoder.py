@@ -49,6 +49,7 @@ class Encoder:
     ) -> None:
         self.device = resolve_device(device)
         self.text_dtype, self.image_dtype = tower_dtypes(precision, self.device)
+        self.precision = precision
         self._tokenizer = tokenizer
         self.name: str | None = None
         if isinstance(model, str | os.PathLike):
@@ -97,6 +98,11 @@ class Encoder:
     def embed_images(self, sources: Iterable[Any]) -> ImageBatch:
         """All the images at once, in input order."""
         return next(self.embed_groups([list(sources)]))
+
+    def groups_of(self, sources: Any) -> list[Any]:
+        """Slices of a sequence of images, each a second or so of work for this device."""
+        size = 2048 if self.device.type == "cuda" else 32
+        return [sources[start : start + size] for start in range(0, len(sources), size)]
 
     def embed_groups(self, groups: Sequence[Sequence[Any]]) -> Iterator[ImageBatch]:
         """One result for each group of images. Decoding runs ahead, across the groups."""

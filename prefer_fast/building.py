@@ -1,0 +1,116 @@
+"""Descriptions to weights, a chunk of classes at a time, so that [C, D, F] is never held."""
+
+import logging
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+
+import torch
+import xxhash
+from torch import Tensor
+
+from prefer_fast import ops
+from prefer_fast.checkpoints import replay
+from prefer_fast.choices import Backend
+from prefer_fast.container import Record
+from prefer_fast.descriptions import Descriptions
+from prefer_fast.encoders import Encoder
+from prefer_fast.files import PathLike
+from prefer_fast.progress import progress_bar
+from prefer_fast.storage import Contents
+from prefer_fast.team import Team
+
+log = logging.getLogger("prefer_fast")
+
+
+@dataclass(frozen=True)
+class Builder:
+    encoder: Encoder
+    rule: ops.Rule
+    dtype: torch.dtype
+    backend: Backend
+    team: Team
+    progress: bool
+    checkpoints: PathLike | None
+
+    def build(self, descriptions: Descriptions, centre: Tensor | None = None) -> Contents:
+        """A given `centre` [F] replaces the mean of these classes."""
+        team, vocabulary = self.team, descriptions.vocabulary
+        self.rule.budget(self.encoder.identity.channels)
+        chunks = descriptions.chunks(self.encoder.device)
+        if team.size > 1:
+            names = xxhash.xxh3_128_hexdigest("\0".join(vocabulary.names).encode())
+            team.agree("their labels or settings", (names, chunks[0], self._settings()))
+        summaries, mean = self._summarise_share(descriptions, chunks)
+        if centre is None:
+            # The paper masks the embeddings as they are. For the unmasked methods a centre
+            # changes no logit, and leaves less for the stored type to round.
+            centre = torch.zeros_like(mean) if self.rule.method == "paper" else mean
+        own = (self._pack(summaries.popleft(), centre) for _ in team.share(chunks))
+        parts, counts = zip(*team.in_order(own, len(chunks)), strict=True)
+        return Contents(
+            vocabulary=vocabulary,
+            model=self.encoder.identity,
+            rule=self.rule,
+            templates=descriptions.templates,
+            weights=ops.PackedWeights.cat(parts),
+            counts=torch.cat(counts),
+            centre=centre,
+        )
+
+    def _settings(self) -> list[object]:
+        return [self.encoder.identity.fingerprint, str(self.encoder.text_dtype), asdict(self.rule)]
+
+    def _summarise_share(
+        self, descriptions: Descriptions, chunks: list[range]
+    ) -> tuple[deque[dict[str, Tensor]], Tensor]:
+        """This rank's summaries, kept on the host, and the mean embedding [F] of all classes."""
+        summaries: deque[dict[str, Tensor]] = deque()
+
+        def totals() -> Iterator[tuple[Tensor, int]]:
+            for tensors, notes in replay(
+                self.team.share(chunks),
+                lambda missing: self._summarise(descriptions, missing),
+                lambda chunk: [self.encoder.name, self._settings(), descriptions.content(chunk)],
+                self.checkpoints if len(chunks) > 1 else None,
+            ):
+                summaries.append(tensors)
+                yield tensors["total"], notes["cut_prompts"]
+
+        classes, cut_prompts = len(descriptions.vocabulary), 0
+        total = torch.zeros(self.encoder.identity.channels, dtype=torch.float64, device="cpu")
+        with progress_bar("Encoding labels", classes, self.progress and self.team.leads) as advance:
+            results = self.team.in_order(totals(), len(chunks))
+            for chunk, (subtotal, cut) in zip(chunks, results, strict=True):
+                total += subtotal
+                cut_prompts += cut
+                advance(len(chunk))
+        if cut_prompts and self.team.leads:
+            log.warning(
+                "%d prompts are longer than the model's context, and were cut at the end",
+                cut_prompts,
+            )
+        return summaries, (total / classes).float()
+
+    def _summarise(self, descriptions: Descriptions, chunks: Sequence[range]) -> Iterator[Record]:
+        for chunk, embedded in zip(chunks, descriptions.embed(self.encoder, chunks), strict=True):
+            tensors: dict[str, Tensor] = {}
+            for rows, plain, domains in embedded.groups:
+                summary = ops.summarise(plain, domains, self.rule, backend=self.backend)
+                for name, part in summary._asdict().items():
+                    if part is not None:
+                        empty = part.new_empty(len(chunk), part.shape[1])
+                        tensors.setdefault(name, empty)[rows] = part
+            tensors["total"] = tensors["embeddings"].sum(0, dtype=torch.float64)
+            on_host = {name: tensor.cpu() for name, tensor in tensors.items()}
+            yield Record(on_host, {"cut_prompts": embedded.cut_prompts})
+
+    def _pack(self, tensors: dict[str, Tensor], centre: Tensor) -> tuple[ops.PackedWeights, Tensor]:
+        on_device = {name: tensor.to(self.encoder.device) for name, tensor in tensors.items()}
+        summary = ops.Summary(on_device["embeddings"], on_device.get("evidence"))
+        centre = centre.to(self.encoder.device)
+        stable_centre = centre if self.rule.method == "stable" else None
+        selection = ops.select(summary, self.rule, centre=stable_centre, backend=self.backend)
+        weights = selection.weights if self.rule.selects else selection.weights - centre
+        packed = ops.pack_weights(weights, dtype=self.dtype)
+        return packed.to("cpu"), selection.counts.to("cpu", torch.int16)

@@ -1,0 +1,68 @@
+"""Finished steps of a long job, kept on disk so that a killed run need not repeat them."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+import xxhash
+
+from prefer_fast import limits
+from prefer_fast.container import Format, Record, read_record, write_record
+from prefer_fast.files import PathLike, check_writable, is_stream
+from prefer_fast.team import Team
+
+Step = TypeVar("Step")
+
+_FORMAT = Format("prefer-fast checkpoint", 1, limits.MAX_CLASSIFIER_BYTES)
+
+
+def replay(
+    steps: Sequence[Step],
+    compute: Callable[[Sequence[Step]], Iterator[Record]],
+    inputs: Callable[[Step], object],
+    folder: PathLike | None,
+) -> Iterator[Record]:
+    """Each step's result: from `folder` if it is there, and else computed and then stored.
+
+    A result is filed under a hash of `inputs(step)`, which must hold all that it depends on.
+    So a job that has changed reuses what still holds and nothing else.
+    """
+    if folder is None:
+        yield from compute(steps)
+        return
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    hashes = (xxhash.xxh3_128_hexdigest(json.dumps(inputs(step)).encode()) for step in steps)
+    paths = [Path(folder, f"{name}.step") for name in hashes]
+    done = [path.exists() for path in paths]
+    fresh = compute([step for step, stored in zip(steps, done, strict=True) if not stored])
+    for path, stored in zip(paths, done, strict=True):
+        if stored:
+            yield read_record(path, _FORMAT)
+        else:
+            record = next(fresh)
+            write_record(path, _FORMAT, record)
+            yield record
+
+
+@contextmanager
+def resume_folder(output: PathLike | None, team: Team) -> Iterator[Path | None]:
+    """`OUTPUT.resume`, for steps and drafts. It is emptied once the output is safely written."""
+    if output is not None:
+        check_writable(output)
+    if output is None or is_stream(output):
+        yield None
+        return
+    target = Path(output).resolve()
+    folder = target.with_name(f"{target.name}.resume")
+    folder.mkdir(exist_ok=True)
+    try:
+        yield folder
+        team.gather(None)  # no rank clears its steps before the leader has written the output
+        for pattern in ("*.step", ".*.draft*", ".tmp*"):
+            for path in list(folder.glob(pattern)):
+                path.unlink(missing_ok=True)
+    finally:
+        with suppress(OSError):  # it holds steps to resume from, or files that are not ours
+            folder.rmdir()

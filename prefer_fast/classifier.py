@@ -1,0 +1,236 @@
+"""The classifier: build it from labels, keep it, change its labels and run it."""
+
+import logging
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from prefer_fast import choices, editing, ops, storage
+from prefer_fast.building import Builder
+from prefer_fast.choices import Backend, Precision
+from prefer_fast.descriptions import Descriptions, Prompts, Templates
+from prefer_fast.devices import DeviceLike, resolve_device
+from prefer_fast.embeddings import as_embeddings
+from prefer_fast.encoders import Encoder, ModelIdentity, ModelSource
+from prefer_fast.errors import PreferError
+from prefer_fast.files import PathLike
+from prefer_fast.head import Head
+from prefer_fast.images import as_image_list
+from prefer_fast.labels import Labels, as_vocabulary, report_repeats
+from prefer_fast.ops.inputs import as_count
+from prefer_fast.prediction import Prediction
+from prefer_fast.progress import progress_bar
+from prefer_fast.team import Team, join_team
+
+log = logging.getLogger("prefer_fast")
+
+
+class Classifier:
+    """Make one with `build` or `load`. It never changes, so threads can share it.
+
+    The model is loaded when images or new labels first need it.
+    """
+
+    def __init__(
+        self,
+        contents: storage.Contents,
+        model: "ModelSource | None" = None,
+        device: DeviceLike = None,
+        precision: Precision = "auto",
+        backend: Backend = "auto",
+    ) -> None:
+        self.contents = contents
+        self.device = _device_for(model, device)
+        choices.check_choice("precision", precision, Precision)
+        ops.resolve_backend(backend, self.device)
+        self.precision, self.backend = precision, backend
+        self._source = contents.model.name if model is None else model
+
+    @classmethod
+    def build(
+        cls,
+        labels: Labels,
+        model: ModelSource = choices.DEFAULT_MODEL,
+        *,
+        method: choices.Method = "stable",
+        keep: int | float | None = None,
+        elbow: choices.Elbow = "chord",
+        score: choices.Score = "combined",
+        templates: Templates = None,
+        prompts: Prompts = None,
+        weights: choices.WeightType = "float16",
+        device: DeviceLike = None,
+        precision: Precision = "auto",
+        backend: Backend = "auto",
+        progress: bool = True,
+        checkpoints: PathLike | None = None,
+        distributed: bool = False,
+    ) -> "Classifier":
+        """Encode the labels' prompts and select each class's channels. See docs/python-api.md."""
+        rule, vocabulary = ops.Rule(method, keep, elbow, score), as_vocabulary(labels)
+        choices.check_choice("weights", weights, choices.WeightType)
+        descriptions = Descriptions(vocabulary, templates, prompts, domains=method != "zero-shot")
+        team = join_team(distributed)
+        device = _device_for(model, device if isinstance(model, Encoder) else team.device(device))
+        ops.resolve_backend(backend, device)
+        encoder = _as_encoder(model, device, precision)
+        if team.leads:
+            report_repeats(vocabulary)
+        dtype = getattr(torch, weights)
+        builder = Builder(encoder, rule, dtype, backend, team, progress, checkpoints)
+        return cls(builder.build(descriptions), encoder, device, precision, backend)
+
+    @classmethod
+    def load(
+        cls,
+        path: PathLike,
+        *,
+        model: "ModelSource | None" = None,
+        device: DeviceLike = None,
+        precision: Precision = "auto",
+        backend: Backend = "auto",
+    ) -> "Classifier":
+        """`model` says where the file's model is now, if it has moved or has no name."""
+        return cls(storage.load(path), model, device, precision, backend)
+
+    def save(self, path: PathLike) -> None:
+        """Write a safetensors file. An existing one is replaced only by a whole new one."""
+        storage.save(path, self.contents)
+
+    @property
+    def labels(self) -> list[str]:
+        return self.contents.vocabulary.names
+
+    @property
+    def ids(self) -> list[str] | None:
+        return self.contents.vocabulary.ids
+
+    @property
+    def model(self) -> ModelIdentity:
+        return self.contents.model
+
+    @property
+    def method(self) -> choices.Method:
+        return self.contents.rule.method
+
+    @property
+    def counts(self) -> Tensor:
+        """The channels that each class keeps, int64 [C]."""
+        return self.contents.counts.long()
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __repr__(self) -> str:
+        return f"Classifier({len(self):,} labels, {self.model}, {self.method}, {self.device})"
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        if self._source is None:
+            raise PreferError("this classifier's model has no name; give it as model= or --model")
+        encoder = _as_encoder(self._source, self.device, self.precision)
+        if not encoder.identity.has_weights_of(self.model):
+            raise PreferError(
+                f"{encoder.identity} does not have the weights that this classifier was built "
+                f"with, which came from {self.model}"
+            )
+        return encoder
+
+    def as_module(self) -> Head:
+        """A new `torch.nn.Module` on this device, from embeddings [B, F] to their top k."""
+        return Head(self.contents, self.backend).to(self.device)
+
+    @cached_property
+    def head(self) -> Head:
+        return self.as_module()
+
+    def matrix(self) -> Tensor:
+        """float32 [F, C] as in open_clip: the logits are `scale * unit_embeddings @ matrix`."""
+        return self.contents.weights.dense().add_(self.contents.centre).T.to(self.device)
+
+    def predict(self, images: Any, k: int = 5, *, progress: bool = True) -> Prediction:
+        """Classify paths, folders, PIL images or uint8 arrays, singly or in a list."""
+        sources = as_image_list(images)
+        parts = []
+        with progress_bar("Classifying", len(sources), progress and len(sources) > 1) as advance:
+            for part in self.predict_batches(sources, k):
+                parts.append(part)
+                advance(len(part))
+        errors = [error for part in parts for error in part.errors]
+        if failed := [error for error in errors if error]:
+            log.warning(
+                "%d of %d images failed; the first: %s", len(failed), len(errors), failed[0]
+            )
+        columns = zip(*((p.indices, p.logits, p.probabilities) for p in parts), strict=True)
+        indices, logits, probabilities = map(torch.cat, columns)
+        return Prediction(indices, logits, probabilities, errors, self.contents.vocabulary)
+
+    def predict_batches(self, images: Any, k: int = 5) -> Iterator[Prediction]:
+        """As `predict`, but a batch at a time and in input order, so that memory stays flat."""
+        k = as_count("k", k)
+        groups = self.encoder.groups_of(as_image_list(images))
+        for embeddings, errors in self.encoder.embed_groups(groups or [[]]):
+            yield Prediction.of(self.head(embeddings, k), errors, self.contents.vocabulary)
+
+    def predict_embeddings(self, embeddings: Any, k: int = 5) -> Prediction:
+        """Classify image embeddings [B, F] or [F], as a tensor or an array, of any length."""
+        top = self.head(as_embeddings(embeddings).to(self.device), k)
+        return Prediction.of(top, None, self.contents.vocabulary)
+
+    def add(
+        self,
+        labels: Labels,
+        *,
+        prompts: Prompts = None,
+        progress: bool = True,
+        checkpoints: PathLike | None = None,
+    ) -> "Classifier":
+        """A classifier with more classes. The centre stays, so no existing logit changes."""
+        old, added = self.contents, as_vocabulary(labels)
+        vocabulary = editing.joined_vocabulary(old.vocabulary, added)
+        if old.templates is None and prompts is None:
+            raise PreferError(
+                "this classifier was built from prompts; the new labels need some too"
+            )
+        templates = old.templates or None if prompts is None else None
+        descriptions = Descriptions(added, templates, prompts, domains=self.method != "zero-shot")
+        report_repeats(vocabulary)
+        builder = Builder(
+            self.encoder, old.rule, old.weights.dtype, self.backend, Team(), progress, checkpoints
+        )
+        return self._with(editing.join(old, builder.build(descriptions, old.centre), vocabulary))
+
+    def subset(self, classes: editing.Classes) -> "Classifier":
+        """A classifier of these classes alone, given by name, id or position, in this order."""
+        positions = editing.find_classes(self.contents.vocabulary, classes)
+        return self._with(editing.take(self.contents, positions))
+
+    def remove(self, classes: editing.Classes) -> "Classifier":
+        """A classifier without these classes, given by name, id or position."""
+        dropped = set(editing.find_classes(self.contents.vocabulary, classes))
+        kept = [position for position in range(len(self)) if position not in dropped]
+        return self._with(editing.take(self.contents, kept))
+
+    def _with(self, contents: storage.Contents) -> "Classifier":
+        model = self.__dict__.get("encoder", self._source)
+        return type(self)(contents, model, self.device, self.precision, self.backend)
+
+
+def _device_for(model: "ModelSource | None", device: DeviceLike) -> torch.device:
+    """Work happens where the caller's model already is, unless they say otherwise."""
+    if device is None and isinstance(model, Encoder):
+        return model.device
+    if device is None and isinstance(model, torch.nn.Module):
+        device = next((parameter.device for parameter in model.parameters()), None)
+    return resolve_device(device)
+
+
+def _as_encoder(model: ModelSource, device: torch.device, precision: Precision) -> Encoder:
+    if not isinstance(model, Encoder):
+        return Encoder(model, device=device, precision=precision)
+    if model.device != device or precision not in ("auto", model.precision):
+        raise PreferError("an Encoder has its own device and precision; give those to the Encoder")
+    return model

@@ -1,0 +1,58 @@
+"""`prefer-fast build`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from prefer_fast import choices
+from prefer_fast.cli import options
+from prefer_fast.cli.running import protect_inputs, under_torchrun
+
+
+def build(
+    labels: Annotated[Path, Argument(help="One label a line, or CSV, TSV or JSON.")],
+    output: options.ClassifierOutput,
+    model: options.Model = None,
+    method: options.Method = None,
+    keep: options.Keep = None,
+    elbow: Annotated[choices.Elbow, Option(help="How `paper` finds its cut.")] = "chord",
+    score: Annotated[choices.Score, Option(help="The terms of `paper`'s score.")] = "combined",
+    templates: options.Templates = None,
+    prompts: options.Prompts = None,
+    weights: Annotated[choices.WeightType, Option(help="How weights are stored.")] = "float16",
+    device: options.Device = None,
+    precision: options.Precision = "auto",
+    backend: options.Backend = "auto",
+) -> None:
+    """Build a classifier from a file of labels. Run it again to resume it."""
+    from prefer_fast.labels import read_labels
+
+    protect_inputs(output, [labels, templates, prompts])
+    vocabulary, budget = read_labels(labels), options.parse_keep(keep)
+
+    from prefer_fast import storage
+    from prefer_fast.checkpoints import resume_folder
+    from prefer_fast.classifier import Classifier
+    from prefer_fast.team import join_team
+
+    team = join_team(under_torchrun())
+    with resume_folder(output, team) as folder:
+        classifier = Classifier.build(
+            vocabulary,
+            model or choices.DEFAULT_MODEL,
+            method=method or "stable",
+            keep=budget,
+            elbow=elbow,
+            score=score,
+            templates=templates,
+            prompts=prompts,
+            weights=weights,
+            device=device,
+            precision=precision,
+            backend=backend,
+            checkpoints=folder,
+            distributed=under_torchrun(),
+        )
+        if team.leads:
+            storage.save(output, classifier.contents, folder)

@@ -1,0 +1,125 @@
+"""`prefer-fast classify`."""
+
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
+
+from typer import Argument, Option
+
+from prefer_fast import choices
+from prefer_fast.cli import options
+from prefer_fast.cli.running import exit_if_failed, protect_inputs, text_output, under_torchrun
+from prefer_fast.errors import PreferError
+
+if TYPE_CHECKING:
+    from prefer_fast.embeddings import EmbeddingsFile
+    from prefer_fast.jobs import Source
+    from prefer_fast.output import Row
+    from prefer_fast.prediction import Prediction
+
+
+def classify(
+    images: Annotated[
+        list[Path], Argument(help="Image files and folders, or one embeddings file.")
+    ],
+    classifier: Annotated[Path | None, Option(help="A file from `build`.")] = None,
+    labels: Annotated[Path | None, Option(help="Build a classifier from these labels.")] = None,
+    top_k: Annotated[int, Option("--top-k", "-k", min=1, help="Labels for each image.")] = 5,
+    format: Annotated[
+        choices.OutputFormat | None, Option(show_default="the output's suffix, or table")
+    ] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Write here. Such a run can be resumed.")
+    ] = None,
+    model: options.Model = None,
+    method: options.Method = None,
+    keep: options.Keep = None,
+    templates: options.Templates = None,
+    prompts: options.Prompts = None,
+    device: options.Device = None,
+    precision: options.Precision = "auto",
+    backend: options.Backend = "auto",
+    split: Annotated[
+        Literal["images", "classes"], Option(help="What torchrun's ranks divide between them.")
+    ] = "images",
+) -> None:
+    """Give each image its most likely labels."""
+    if (classifier is None) == (labels is None):
+        raise PreferError("give either --classifier FILE or --labels FILE")
+    if classifier and (method or keep or templates or prompts):
+        raise PreferError("--method, --keep, --templates and --prompts go with --labels or `build`")
+    protect_inputs(output, [*images, classifier, labels, templates, prompts])
+
+    from prefer_fast import jobs
+    from prefer_fast.checkpoints import resume_folder
+    from prefer_fast.classifier import Classifier
+    from prefer_fast.output import write_rows
+    from prefer_fast.team import join_team
+
+    team = join_team(under_torchrun())
+    failed = 0
+    with _opened(images) as inputs, resume_folder(output, team) as folder:
+        runtime: Any = {"device": team.device(device), "precision": precision, "backend": backend}
+        if classifier:
+            engine = Classifier.load(classifier, model=model, **runtime)
+        elif labels:
+            engine = Classifier.build(
+                labels,
+                model or choices.DEFAULT_MODEL,
+                method=method or "stable",
+                keep=options.parse_keep(keep),
+                templates=templates,
+                prompts=prompts,
+                checkpoints=folder,
+                distributed=under_torchrun(),
+                **runtime,
+            )
+        if isinstance(inputs, list):
+            source = jobs.image_source(inputs, engine.encoder)
+        else:
+            inputs.check_model(engine.model)
+            source = jobs.stored_source(inputs)
+        run = jobs.classify_split if split == "classes" else jobs.classify
+        # On a terminal the rows themselves show the progress.
+        show = team.leads and (output is not None or not sys.stdout.isatty())
+        predictions = source.tracked(run(source, engine, top_k, team, folder), "Classifying", show)
+        if team.leads:
+            with text_output(output, folder) as stream:
+                rows, k = _rows(source, predictions), min(top_k, len(engine))
+                failed = write_rows(rows, format or _format_of(output), stream, k)
+        deque(predictions, maxlen=0)  # the other ranks only do their share
+    exit_if_failed(failed, source.images)
+
+
+@contextmanager
+def _opened(inputs: list[Path]) -> Iterator["list[str] | EmbeddingsFile"]:
+    from prefer_fast.embeddings import SUFFIXES, open_embeddings
+    from prefer_fast.images import find_images
+
+    if not any(path.suffix.lower() in SUFFIXES for path in inputs):
+        yield list(map(str, find_images(inputs)))
+    elif len(inputs) > 1:
+        raise PreferError("an embeddings file must be the only input")
+    else:
+        with open_embeddings(inputs[0]) as file:
+            yield file
+
+
+def _format_of(output: Path | None) -> Any:
+    suffix = output.suffix.lower().removeprefix(".") if output else ""
+    return suffix if suffix in get_args(choices.OutputFormat) else "table"
+
+
+def _rows(source: "Source", predictions: Iterable["Prediction"]) -> Iterator["Row"]:
+    from prefer_fast.output import Row
+
+    for step, prediction in zip(source.steps, predictions, strict=True):
+        labels, ids, probabilities = prediction.labels, prediction.ids, prediction.probabilities
+        for row, (numbers, error) in enumerate(
+            zip(probabilities.tolist(), prediction.errors, strict=True)
+        ):
+            name = source.name(step[row])
+            yield Row(name, labels[row], ids[row] if ids else None, [] if error else numbers, error)

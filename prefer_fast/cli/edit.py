@@ -1,0 +1,47 @@
+"""`prefer-fast edit`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from prefer_fast.cli import options
+from prefer_fast.cli.running import protect_inputs
+from prefer_fast.errors import PreferError
+
+
+def edit(
+    classifier: Annotated[Path, Argument(help="A file from `build`.")],
+    output: options.ClassifierOutput,
+    only: Annotated[Path | None, Option(help="Keep only the labels in this file.")] = None,
+    remove: Annotated[Path | None, Option(help="Then drop the labels in this file.")] = None,
+    add: Annotated[Path | None, Option(help="Then add the labels in this file.")] = None,
+    prompts: options.Prompts = None,
+    model: options.Model = None,
+    device: options.Device = None,
+    precision: options.Precision = "auto",
+    backend: options.Backend = "auto",
+) -> None:
+    """Change a classifier's labels without encoding the others again."""
+    if not (only or remove or add):
+        raise PreferError("give at least one of --only, --remove and --add")
+    if prompts and not add:
+        raise PreferError("--prompts describes the labels of --add, which is missing")
+    protect_inputs(output, [only, remove, add, prompts])
+
+    from prefer_fast import storage
+    from prefer_fast.checkpoints import resume_folder
+    from prefer_fast.classifier import Classifier
+    from prefer_fast.team import Team
+
+    with resume_folder(output, Team()) as folder:
+        edited = Classifier.load(
+            classifier, model=model, device=device, precision=precision, backend=backend
+        )
+        if only:
+            edited = edited.subset(only)
+        if remove:
+            edited = edited.remove(remove)
+        if add:
+            edited = edited.add(add, prompts=prompts, checkpoints=folder)
+        storage.save(output, edited.contents, folder)

@@ -1,0 +1,44 @@
+"""`prefer-fast embed`."""
+
+import logging
+from collections import deque
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from prefer_fast import choices
+from prefer_fast.cli import options
+from prefer_fast.cli.running import exit_if_failed, under_torchrun
+
+
+def embed(
+    images: Annotated[list[Path], Argument(help="Image files and folders.")],
+    output: Annotated[Path, Option("--output", "-o", help="A .npz, .safetensors or .npy file.")],
+    model: options.Model = None,
+    device: options.Device = None,
+    precision: options.Precision = "auto",
+) -> None:
+    """Write image embeddings, to classify later or many times. Run it again to resume it."""
+    from prefer_fast import embeddings, jobs
+    from prefer_fast.checkpoints import resume_folder
+    from prefer_fast.encoders import Encoder
+    from prefer_fast.images import find_images
+    from prefer_fast.output import terminal_text
+    from prefer_fast.team import join_team
+
+    embeddings.check_suffix(output)
+    paths = list(map(str, find_images(images)))
+    team = join_team(under_torchrun())
+    errors = {}
+    with resume_folder(output, team) as folder:
+        name = model or choices.DEFAULT_MODEL
+        encoder = Encoder(name, device=team.device(device), precision=precision)
+        source = jobs.image_source(paths, encoder)
+        batches = source.tracked(jobs.embed(source, team, folder), "Embedding", team.leads)
+        if team.leads:
+            errors = embeddings.write_embeddings(output, batches, paths, encoder.identity, folder)
+        deque(batches, maxlen=0)  # the other ranks only do their share
+    for cause in errors.values():
+        logging.getLogger("prefer_fast").warning("%s", terminal_text(cause))
+    exit_if_failed(len(errors), len(paths))

@@ -1,0 +1,122 @@
+"""The classifier file. docs/file-format.md describes it."""
+
+import math
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from prefer_fast import limits
+from prefer_fast.container import (
+    Format,
+    Record,
+    json_tensor,
+    read_record,
+    tensor_json,
+    write_record,
+)
+from prefer_fast.encoders import ModelIdentity
+from prefer_fast.errors import PreferError, first_line
+from prefer_fast.files import PathLike
+from prefer_fast.labels import Vocabulary
+from prefer_fast.ops import PackedWeights, Rule
+from prefer_fast.prompts.templates import as_templates
+
+FORMAT = Format("prefer-fast classifier", 1, limits.MAX_CLASSIFIER_BYTES)
+
+# Above this share, dropping the zeros saves too little to pay for putting them back on loading.
+_BITMAP_SHARE = 0.7
+_ROWS_AT_ONCE = 4096
+_SAME_SIZED_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+
+
+@dataclass(frozen=True)
+class Contents:
+    """Everything that a classifier is, on the CPU."""
+
+    vocabulary: Vocabulary
+    model: ModelIdentity
+    rule: Rule
+    templates: list[str] | None  # None where each class had its own sentences
+    weights: PackedWeights  # [C, F], the mask folded in and the centre taken out
+    counts: Tensor  # int16 [C]: channels kept
+    centre: Tensor  # float32 [F]
+
+
+def to_record(contents: Contents) -> Record:
+    vocabulary, weights = contents.vocabulary, contents.weights
+    tensors = {f"weights.{name}": tensor for name, tensor in weights.tensors().items()}
+    tensors |= {"counts": contents.counts, "centre": contents.centre}
+    tensors["labels"] = json_tensor({"names": vocabulary.names, "ids": vocabulary.ids})
+    model, rule = asdict(contents.model), asdict(contents.rule)
+    return Record(tensors, {"model": model, "rule": rule, "templates": contents.templates})
+
+
+def save(path: PathLike, contents: Contents, scratch: Path | None = None) -> None:
+    record, weights = to_record(contents), contents.weights
+    share = int(contents.counts.sum()) / math.prod(weights.shape)
+    if weights.layout == "dense" and share <= _BITMAP_SHARE:
+        values = record.tensors.pop("weights.values")
+        record.tensors["bitmap"], record.tensors["kept"] = _drop_zeros(values)
+    write_record(path, FORMAT, record, scratch)
+
+
+def load(path: PathLike) -> Contents:
+    record = read_record(path, FORMAT)
+    try:
+        return _from_record(record)
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        raise PreferError(f"{path} is not a valid classifier: {first_line(error)}") from error
+
+
+def _from_record(record: Record) -> Contents:
+    tensors, notes = record
+    model, templates = ModelIdentity(**notes["model"]), notes["templates"]
+    if not 1 <= model.channels <= limits.MAX_CHANNELS:
+        raise PreferError(
+            f"it has {model.channels:,} channels; the limit is {limits.MAX_CHANNELS:,}"
+        )
+    vocabulary = Vocabulary(**tensor_json(tensors["labels"]))
+    if "bitmap" in tensors:
+        tensors["weights.values"] = _restore_zeros(
+            tensors["bitmap"], tensors["kept"], len(vocabulary), model.channels
+        )
+    packed = {n.removeprefix("weights."): t for n, t in tensors.items() if n.startswith("weights.")}
+    weights = PackedWeights.from_tensors(packed, model.channels)
+    counts, centre = tensors["counts"], tensors["centre"]
+    classes = len(vocabulary)
+    if (weights.shape[0], counts.shape, centre.shape) != (classes, (classes,), (model.channels,)):
+        raise PreferError("its labels, weights, counts and centre differ in size")
+    templates = as_templates(list(templates)) if templates else templates
+    rule = Rule(**notes["rule"])
+    return Contents(vocabulary, model, rule, templates, weights, counts, centre.float())
+
+
+def _as_integers(values: Tensor) -> np.ndarray:
+    return values.view(_SAME_SIZED_INTEGER[values.element_size()]).numpy()
+
+
+def _drop_zeros(values: Tensor) -> tuple[Tensor, Tensor]:
+    """[C, F] -> a bit for each weight, uint8 [C, ceil(F / 8)], and the non-zero weights [n]."""
+    bitmaps, kept = [], []
+    for rows in map(_as_integers, values.split(_ROWS_AT_ONCE)):
+        present = rows != 0
+        bitmaps.append(np.packbits(present, axis=1))
+        kept.append(rows.ravel()[np.flatnonzero(present)])
+    bitmap, nonzero = (torch.from_numpy(np.concatenate(parts)) for parts in (bitmaps, kept))
+    return bitmap, nonzero.view(values.dtype)
+
+
+def _restore_zeros(bitmap: Tensor, kept: Tensor, classes: int, channels: int) -> Tensor:
+    if bitmap.shape != (classes, math.ceil(channels / 8)):
+        raise PreferError("its bitmap does not fit its labels")
+    values, remaining = kept.new_zeros(classes, channels), _as_integers(kept)
+    for rows, bits in zip(values.split(_ROWS_AT_ONCE), bitmap.split(_ROWS_AT_ONCE), strict=True):
+        places = np.flatnonzero(np.unpackbits(bits.numpy(), axis=1, count=channels).view(bool))
+        taken, remaining = remaining[: len(places)], remaining[len(places) :]
+        if len(taken) < len(places):
+            raise PreferError("its bitmap marks more weights than it holds")
+        _as_integers(rows).ravel()[places] = taken
+    return values
