@@ -1,0 +1,49 @@
+"""Image embeddings, computed once and kept under a hash of all that they depend on."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from importlib.metadata import version
+from itertools import groupby
+from pathlib import Path
+
+import torch
+
+from prefer_fast import jobs
+from prefer_fast.container import checksum
+from prefer_fast.encoders import Encoder, ImageBatch
+from prefer_fast.errors import PreferError
+from prefer_fast.team import Team
+
+
+def embed_cached(
+    paths: Sequence[str], encoder: Encoder, cache: Path | None, progress: bool
+) -> ImageBatch:
+    """All the images' embeddings, on the CPU."""
+    source = replace(jobs.image_source(paths, encoder), steps=list(_steps(paths, encoder)))
+    folder = cache and cache / _image_tower_digest(encoder)
+    try:
+        batches = list(
+            source.tracked(jobs.embed(source, Team(), folder), "Encoding images", progress)
+        )
+    except (OSError, PreferError) as error:  # an unreadable image is a result, so this is the cache
+        raise PreferError(f"{error}; delete the cache {cache}, or use --no-cache") from error
+    errors = [error for batch in batches for error in batch.errors]
+    return ImageBatch(torch.cat([batch.embeddings for batch in batches]), errors)
+
+
+def _steps(paths: Sequence[str], encoder: Encoder) -> Iterator[range]:
+    """No step spans two folders, so a new file leaves the other folders' entries valid."""
+    start = 0
+    for _, files in groupby(paths, os.path.dirname):
+        rows = range(start, start + len(list(files)))
+        yield from encoder.groups_of(rows)
+        start = rows.stop
+
+
+def _image_tower_digest(encoder: Encoder) -> str:
+    """Every weight counts: a checkpoint tuned in place keeps its name and most of its layers."""
+    visual = encoder._model.visual
+    weights = {name: tensor.cpu() for name, tensor in visual.state_dict().items()}
+    preprocessing = getattr(visual, "preprocess_cfg", None)
+    return checksum(weights, repr((preprocessing, encoder.device.type, version("prefer-fast"))))

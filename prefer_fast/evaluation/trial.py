@@ -1,0 +1,132 @@
+"""One data set and one model: prompts embedded once, then any number of methods scored."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from prefer_fast import ops
+from prefer_fast.choices import WeightType
+from prefer_fast.descriptions import Descriptions
+from prefer_fast.encoders import Encoder
+from prefer_fast.evaluation.datasets import Dataset
+from prefer_fast.evaluation.settings import Settings
+from prefer_fast.ops.chunks import row_chunks
+from prefer_fast.progress import progress_bar
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One way to build a classifier."""
+
+    rule: ops.Rule = field(default_factory=ops.Rule)
+    weights: WeightType = "float16"
+
+    def __str__(self) -> str:
+        rule, keep = self.rule, self.rule.keep
+        details = (
+            rule.method,
+            rule.score != "combined" and f"{rule.score} only",
+            rule.elbow != "chord" and rule.elbow,
+            keep and f"keep {f'{100 * keep:g}%' if isinstance(keep, float) else keep}",
+            self.weights != "float16" and self.weights,
+        )
+        return ", ".join(str(detail) for detail in details if detail)
+
+
+class Outcome(NamedTuple):
+    """For each domain, bool [n]: whether the true class came first, and among the first five."""
+
+    top1: list[np.ndarray]
+    top5: list[np.ndarray]
+    kept: float  # percent of channels
+
+
+class Trial:
+    def __init__(
+        self,
+        dataset: Dataset,
+        descriptions: Descriptions,
+        encoder: Encoder,
+        settings: Settings,
+        usual_prompts: int | None = None,
+    ) -> None:
+        """A build uses the first `usual_prompts`; any others are only there to be drawn from."""
+        self.dataset, self.images = dataset.embed(encoder, settings)
+        self.encoder, self.settings = encoder, settings
+        self.labels = torch.from_numpy(self.dataset.labelling.labels)
+        domains = self.dataset.labelling.domains
+        self.domains = {str(name): np.flatnonzero(domains == name) for name in np.unique(domains)}
+        self.notes = list(self.dataset.labelling.notes)
+        self._usual_prompts = usual_prompts
+        self._groups: list[tuple[Tensor, Tensor]] = []
+        self._order = self._embed(descriptions)
+        self._outcomes: dict[Variant, Outcome] = {}
+
+    def _embed(self, descriptions: Descriptions) -> Tensor:
+        """Fill `_groups`. Returns each class's row, [C], in those groups laid end to end."""
+        chunks, classes, cut_prompts = descriptions.chunks(self.encoder.device), [], 0
+        total = len(descriptions.vocabulary)
+        with progress_bar("Encoding labels", total, self.settings.progress) as advance:
+            for chunk, embedded in zip(
+                chunks, descriptions.embed(self.encoder, chunks), strict=True
+            ):
+                positions = torch.arange(chunk.start, chunk.stop, device=self.encoder.device)
+                classes += [positions[group.rows] for group in embedded.groups]
+                self._groups += [(plain, domains) for _, plain, domains in embedded.groups]
+                cut_prompts += embedded.cut_prompts
+                advance(len(chunk))
+        if cut_prompts:
+            self.notes.append(f"{cut_prompts:,} prompts were cut to fit the model's context.")
+        return torch.cat(classes).argsort()
+
+    @property
+    def fewest_prompts(self) -> int:
+        """The most domain prompts that can be drawn for every class."""
+        return min(domains.shape[1] for _, domains in self._groups)
+
+    def select(self, rule: ops.Rule, draw: tuple[int, int] | None = None) -> ops.Selection:
+        """A `draw` of (count, seed) takes that many of each class's prompts at random."""
+        backend, parts = self.settings.backend, []
+        for plain, domains in self._groups:
+            chosen: slice | list[int] = slice(self._usual_prompts)
+            if draw:
+                count, seed = draw
+                generator = np.random.default_rng([seed, count])
+                chosen = sorted(generator.permutation(domains.shape[1])[:count].tolist())
+            parts.append(ops.summarise(plain, domains[:, chosen], rule, backend=backend))
+        embeddings, evidence = zip(*parts, strict=True)
+        summary = ops.Summary(
+            torch.cat(embeddings)[self._order],
+            torch.cat(evidence)[self._order] if rule.selects else None,
+        )
+        return ops.select(summary, rule, backend=backend)
+
+    def run(self, variant: Variant, draw: tuple[int, int] | None = None) -> Outcome:
+        """How the classifier that `build` would make does on the images."""
+        if draw:
+            return self._score(variant, self.select(variant.rule, draw))
+        if variant not in self._outcomes:
+            self._outcomes[variant] = self._score(variant, self.select(variant.rule))
+        return self._outcomes[variant]
+
+    def _score(self, variant: Variant, selection: ops.Selection) -> Outcome:
+        weights, backend = selection.weights, self.settings.backend
+        if not variant.rule.selects:
+            weights = weights - weights.mean(0)  # as a build stores them, so they round alike
+        packed = ops.pack_weights(weights, dtype=getattr(torch, variant.weights))
+        best = [
+            ops.masked_topk(
+                self.images[rows].to(packed.device), packed, k=5, backend=backend
+            ).indices
+            for rows in row_chunks(len(self.images), packed.shape[1], packed.device)
+        ]
+        matches = (torch.cat(best).cpu() == self.labels[:, None]).numpy()
+        among_five = np.asarray(matches.any(1))
+        return Outcome(
+            top1=[matches[rows, 0] for rows in self.domains.values()],
+            top5=[among_five[rows] for rows in self.domains.values()],
+            kept=100 * int(selection.counts.sum()) / selection.mask.numel(),
+        )
