@@ -1,1 +1,21 @@
-"""Triton kernels for Prefer and their launchers. Needs only torch and triton."""
+"""Triton kernels for Prefer and their launchers. Needs only torch and triton.
+
+The launchers trust their arguments: `prefer_fast.ops` checks them.
+"""
+
+from prefer_kernels.channels import select
+from prefer_kernels.launch import INTERPRETED
+from prefer_kernels.logits import masked_logits
+from prefer_kernels.moments import ensemble, scores, select_by_scores
+from prefer_kernels.topk import MAX_K, masked_topk
+
+__all__ = [
+    "INTERPRETED",
+    "MAX_K",
+    "ensemble",
+    "masked_logits",
+    "masked_topk",
+    "scores",
+    "select",
+    "select_by_scores",
+]

@@ -1,6 +1,8 @@
 """Which back end serves a device."""
 
 from functools import cache
+from importlib import import_module
+from types import ModuleType
 from typing import Literal
 
 import torch
@@ -9,7 +11,7 @@ from prefer_fast.choices import Backend, check_choice
 from prefer_fast.errors import PreferError, first_line
 
 
-def resolve_backend(backend: Backend, device: torch.device | str) -> Literal["triton", "torch"]:
+def resolve_backend(backend: str, device: torch.device | str) -> Literal["triton", "torch"]:
     """`auto` is Triton on the GPUs that it supports, and PyTorch everywhere else."""
     if backend == "torch":
         return "torch"
@@ -25,9 +27,15 @@ def resolve_backend(backend: Backend, device: torch.device | str) -> Literal["tr
 
 
 @cache
+def kernels() -> ModuleType:
+    """Imported on first use, because the PyTorch back end must work without Triton."""
+    return import_module("prefer_kernels")
+
+
+@cache
 def _triton_obstacle(device: torch.device) -> str | None:
     try:
-        from prefer_kernels.launch import INTERPRETED
+        interpreted = kernels().INTERPRETED
     except ImportError as error:
         return f"Triton is not installed ({first_line(error)})"
     if device.type == "cuda":
@@ -36,6 +44,6 @@ def _triton_obstacle(device: torch.device) -> str | None:
         if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
             return "it needs an NVIDIA GPU of compute capability 8.0 or above"
         return None
-    if device.type == "cpu" and INTERPRETED:
+    if device.type == "cpu" and interpreted:
         return None
     return f"it needs a CUDA GPU, or TRITON_INTERPRET=1 on a CPU, and the device is {device}"

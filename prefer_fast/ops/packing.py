@@ -210,10 +210,8 @@ def _assemble(
         if indices is None:
             values[start : start + len(piece)] = piece
         else:
-            row, channel = piece.nonzero(as_tuple=True)
-            slot = torch.arange(len(row), device=device) - torch.searchsorted(
-                *[row.contiguous()] * 2
-            )
+            row, channel = piece.nonzero().T.contiguous()
+            slot = torch.arange(len(row), device=device) - torch.searchsorted(row, row)
             values[slot, start + row] = piece[row, channel]
             indices[slot, start + row] = channel.short()
         start += len(piece)

@@ -1,6 +1,7 @@
 """The best k of each row, with ties going to the lower index."""
 
 from collections.abc import Sequence
+from math import isqrt
 from typing import NamedTuple
 
 import torch
@@ -18,9 +19,59 @@ class TopK(NamedTuple):
 
 
 def best_columns(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The k largest of float32 [B, n] and their columns, in descending order."""
-    best, columns = values.sort(dim=1, descending=True, stable=True)
-    return best[:, :k], columns[:, :k]
+    """The k largest of float32 [B, n], or all n, and their columns, in descending order."""
+    if values.shape[1] <= max(2 * k, 16):
+        best, columns = values.sort(dim=1, descending=True, stable=True)
+    elif values.is_cpu:
+        # torch.topk breaks ties at will, so take one more and redo the rows that show a tie.
+        best, columns = _any_best(values, k + 1)
+        found = best.numpy()
+        ties = found[:, 1:] == found[:, :-1]
+        if ties.any():
+            rows = torch.from_numpy(ties.any(1))
+            columns[rows] = _best_by_keys(values[rows], k + 1)
+    else:
+        columns = _best_by_keys(values, k)
+        best = values.gather(1, columns)
+    if best.shape[1] <= k:
+        return best, columns
+    return best.narrow_copy(1, 0, k), columns.narrow_copy(1, 0, k)
+
+
+def _any_best(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """`topk`, but cheaper on a CPU: the k best values lie in the k groups with the best maxima."""
+    batch, width = values.shape
+    size = min(64, isqrt(width // k))
+    if size < 8 or batch * width < 1 << 15:
+        return values.topk(k)
+    groups = width // size
+    # A group's members lie far apart, which makes its maximum an element-wise operation.
+    maxima = values[:, : groups * size].unflatten(1, (size, groups)).amax(1)
+    winners = maxima.topk(k, sorted=False).indices
+    members = (winners[:, :, None] + torch.arange(0, groups * size, groups, device="cpu")).flatten(
+        1
+    )
+    members = torch.cat(
+        [members, torch.arange(groups * size, width, device="cpu").expand(batch, -1)], 1
+    )
+    best, places = values.gather(1, members).topk(k)
+    return best, members.gather(1, places)
+
+
+def _best_by_keys(values: Tensor, k: int) -> Tensor:
+    """The columns of the k best, ranked by integers that hold both value and column."""
+    bits = values.view(torch.int32)
+    keys = torch.where(bits < 0, -(bits & 0x7FFFFFFF), bits).long().bitwise_left_shift_(32)
+    return keys.sub_(torch.arange(values.shape[1], device=values.device)).topk(k).indices
+
+
+def topk_of_logits(logits: Tensor, k: int) -> TopK:
+    """From scaled float32 logits [B, n]."""
+    best, columns = best_columns(logits, k)
+    probabilities = logits.softmax(1).gather(1, columns)
+    # The best class's probability is at least 1/n, so this loses nothing and saves a pass.
+    normaliser = best.select(1, 0) - probabilities.select(1, 0).log()
+    return TopK(columns, best, probabilities, normaliser)
 
 
 def merge_topk(parts: Sequence[TopK], k: int) -> TopK:
@@ -30,8 +81,5 @@ def merge_topk(parts: Sequence[TopK], k: int) -> TopK:
         raise PreferError("merge_topk needs one or more parts for the same images, on one device")
     logits, columns = best_columns(torch.cat([part.logits for part in parts], 1), k)
     indices = torch.cat([part.indices for part in parts], 1).gather(1, columns)
-    normalisers = torch.stack([part.log_normaliser for part in parts], 1)
-    shares = normalisers.softmax(1).split(1, 1)
-    weighted = [part.probabilities * share for part, share in zip(parts, shares, strict=True)]
-    probabilities = torch.cat(weighted, 1).gather(1, columns)
-    return TopK(indices, logits.contiguous(), probabilities, normalisers.logsumexp(1))
+    normaliser = torch.stack([part.log_normaliser for part in parts], 1).logsumexp(1)
+    return TopK(indices, logits, (logits - normaliser[:, None]).exp(), normaliser)

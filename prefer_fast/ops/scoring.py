@@ -1,12 +1,19 @@
-"""Score images against masked class weights."""
+"""Score images against masked class weights.
+
+Images are first rounded to the type of the weights (float16 for int8), as tensor cores need, and
+products are summed in float32.
+"""
+
+from math import inf
+from numbers import Real
 
 import torch
 from torch import Tensor
 
 from prefer_fast.choices import Backend
 from prefer_fast.errors import PreferError
-from prefer_fast.ops.backends import resolve_backend
-from prefer_fast.ops.chunks import spans
+from prefer_fast.ops import torch_scoring
+from prefer_fast.ops.backends import kernels, resolve_backend
 from prefer_fast.ops.inputs import (
     Array,
     as_class_matrix,
@@ -15,8 +22,10 @@ from prefer_fast.ops.inputs import (
     as_mask,
     check_device,
 )
+from prefer_fast.ops.opaque import opaque
 from prefer_fast.ops.packing import PackedWeights
-from prefer_fast.ops.ranking import TopK, best_columns, merge_topk
+from prefer_fast.ops.ranking import TopK
+from prefer_fast.ops.torch_scoring import Weights, count_classes
 
 
 def masked_logits(
@@ -26,21 +35,11 @@ def masked_logits(
     *,
     backend: Backend = "auto",
 ) -> Tensor:
-    """Unscaled logits [B, C] of images [B, F] against weights [C, F]."""
-    images = as_floats("images", images, "BF")
-    if not isinstance(weights, PackedWeights):
-        matrix = as_class_matrix("weights", weights)
-        weights = PackedWeights(matrix, None, None, (matrix.shape[0], matrix.shape[1]))
-    if images.shape[1] != weights.shape[1]:
-        raise PreferError(
-            f"images have {images.shape[1]} channels but weights have {weights.shape[1]}"
-        )
-    check_device("images", images, "weights", weights.device)
-    resolve_backend(backend, images.device)
-    dense = weights.dense()
-    if mask is not None:
-        dense = torch.where(as_mask(mask, weights.shape, weights.device), dense, 0)
-    return images.float() @ dense.T
+    """Unscaled logits [B, C] of images [B, F] against weights [C, F] and a bool mask [C, F].
+
+    They have the type that images and weights promote to, so float32 images give float32.
+    """
+    return _masked_logits(*_checked_operands(images, weights, mask), backend)[0]
 
 
 def masked_topk(
@@ -53,10 +52,122 @@ def masked_topk(
     backend: Backend = "auto",
 ) -> TopK:
     """Each image's k best classes, with probabilities from a softmax over all of them."""
-    logits = masked_logits(images, weights, mask, backend=backend) * scale
-    parts = []
-    for rows in spans(logits.shape[1], 4096):
-        best, columns = best_columns(logits[:, rows], as_count("k", k))
-        total = logits[:, rows].logsumexp(1)
-        parts.append(TopK(columns + rows.start, best, (best - total[:, None]).exp(), total))
-    return merge_topk(parts, k)
+    if type(k) is not int or k < 1:
+        k = as_count("k", k)
+    if type(scale) is not float or not 0 < scale < inf:
+        scale = _checked_scale(scale)
+    return TopK(*_masked_topk(*_checked_operands(images, weights, mask), k, scale, backend))
+
+
+def _checked_scale(scale: object) -> float:
+    number = scale.item() if isinstance(scale, Tensor) and scale.numel() == 1 else scale
+    if not isinstance(number, Real) or not 0 < float(number) < inf:
+        raise PreferError(f"scale must be a positive, finite number; got {number!r:.40}")
+    return float(number)
+
+
+def _checked_operands(
+    images: Array, weights: Array | PackedWeights, mask: Array | None
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    images = as_floats("images", images, "BF")
+    shape: tuple[int, ...]
+    if isinstance(weights, PackedWeights):
+        values, indices, scales = weights.values, weights.indices, weights.scales
+        shape = weights.shape
+    else:
+        values, indices, scales = as_class_matrix("weights", weights), None, None
+        shape = values.shape
+    if images.shape[1] != shape[1]:
+        raise PreferError(f"images have {images.shape[1]} channels but weights have {shape[1]}")
+    device = values.device
+    check_device("images", images, "weights", device)
+    return images, values, indices, scales, None if mask is None else as_mask(mask, shape, device)
+
+
+def _logit_type(images: Tensor, values: Tensor) -> torch.dtype:
+    return images.dtype if values.dtype in (images.dtype, torch.int8) else torch.float32
+
+
+def _empty_logits(
+    images: Tensor, values: Tensor, indices: Tensor | None, *_: object
+) -> list[Tensor]:
+    shape = (images.shape[0], count_classes((values, indices, None, None)))
+    return [images.new_empty(shape, dtype=_logit_type(images, values))]
+
+
+@opaque(_empty_logits)
+def _masked_logits(
+    images: Tensor,
+    values: Tensor,
+    indices: Tensor | None,
+    scales: Tensor | None,
+    mask: Tensor | None,
+    backend: str,
+) -> list[Tensor]:
+    weights, dtype = (values, indices, scales, mask), _logit_type(images, values)
+    chosen = resolve_backend(backend, images.device)
+    batch, channels = images.shape
+    if batch == 0:
+        return _empty_logits(images, values, indices)
+    if chosen == "torch":
+        return [torch_scoring.masked_logits(images, weights, dtype)]
+    # With nothing to fuse, cuBLAS is the kernel to beat. A long batch repays folding the mask.
+    plain = indices is None and scales is None and (mask is None or batch >= channels)
+    if backend == "auto" and plain and not torch.is_autocast_enabled("cuda"):
+        return [_cublas_logits(images, values if mask is None else values.where(mask, 0), dtype)]
+    return [kernels().masked_logits(images.contiguous(), _contiguous(weights), dtype)]
+
+
+def _cublas_logits(images: Tensor, values: Tensor, dtype: torch.dtype) -> Tensor:
+    if images.dtype != values.dtype:
+        images = images.to(values.dtype)
+    if dtype == values.dtype:
+        return torch.nn.functional.linear(images, values)
+    return torch.mm(images, values.t(), out_dtype=dtype)
+
+
+def _empty_topk(
+    images: Tensor,
+    values: Tensor,
+    indices: Tensor | None,
+    scales: Tensor | None,
+    mask: Tensor | None,
+    k: int,
+    *_: object,
+) -> list[Tensor]:
+    batch, k = images.shape[0], torch.sym_min(k, count_classes((values, indices, scales, mask)))
+    logits = images.new_empty((batch, k), dtype=torch.float32)
+    best = torch.empty_like(logits, dtype=torch.int64)
+    return [best, logits, torch.empty_like(logits), logits.new_empty(batch)]
+
+
+@opaque(_empty_topk)
+def _masked_topk(
+    images: Tensor,
+    values: Tensor,
+    indices: Tensor | None,
+    scales: Tensor | None,
+    mask: Tensor | None,
+    k: int,
+    scale: float,
+    backend: str,
+) -> list[Tensor]:
+    weights = (values, indices, scales, mask)
+    chosen = resolve_backend(backend, images.device)
+    if images.shape[0] == 0:
+        return _empty_topk(images, *weights, k)
+    k = min(k, count_classes(weights))
+    if chosen == "torch":
+        return list(torch_scoring.masked_topk(images, weights, k, scale))
+    if k > kernels().MAX_K:  # too many to rank in registers
+        return list(torch_scoring.masked_topk(images, weights, k, scale, _kernel_logits))
+    return list(kernels().masked_topk(images.contiguous(), _contiguous(weights), k, scale))
+
+
+def _kernel_logits(images: Tensor, weights: Weights, scale: float) -> Tensor:
+    logits = kernels().masked_logits(images.contiguous(), _contiguous(weights), torch.float32)
+    return logits.mul_(scale)
+
+
+def _contiguous(weights: Weights) -> list[Tensor | None]:
+    return [None if tensor is None else tensor.contiguous() for tensor in weights]

@@ -1,13 +1,16 @@
 """Choose each class's channels from its embeddings across domains."""
 
+from typing import Any, cast
+
 import torch
 from torch import Tensor
 
 from prefer_fast.choices import Backend, Elbow, Method, Score
 from prefer_fast.errors import PreferError
 from prefer_fast.ops import torch_selection
-from prefer_fast.ops.backends import resolve_backend
+from prefer_fast.ops.backends import kernels, resolve_backend
 from prefer_fast.ops.inputs import Array, all_finite, as_class_matrix, as_floats, check_device
+from prefer_fast.ops.opaque import opaque
 from prefer_fast.ops.rule import Rule, Selection, Summary
 
 
@@ -19,10 +22,8 @@ def channel_scores(
     backend: Backend = "auto",
 ) -> Tensor:
     """The paper's scores, float32 [C, F], from embeddings [C, F] and [C, D, F]."""
-    rule = Rule("paper", score=score)
-    scores = summarise(class_embeddings, domain_embeddings, rule, backend=backend).evidence
-    assert scores is not None
-    return scores
+    inputs = _checked_embeddings(class_embeddings, domain_embeddings, Rule("paper", score=score))
+    return _channel_scores(*inputs, score, backend)[0]
 
 
 def select_channels(
@@ -41,9 +42,9 @@ def select_channels(
     """
     rule = Rule(method, keep, elbow, score)
     text, domains = _checked_embeddings(class_embeddings, domain_embeddings, rule)
-    summary = summarise(text, domains, rule, backend=backend)
-    selection = select(summary, rule, backend=backend)
-    return selection._replace(weights=selection.weights.to(text.dtype))
+    options = (method, rule.budget(text.shape[1]), elbow, score, backend)
+    mask, weights, counts, *centre = _select_channels(text, domains, *options)
+    return Selection(mask, weights, counts, centre[0] if centre else None)
 
 
 def summarise(
@@ -55,13 +56,8 @@ def summarise(
 ) -> Summary:
     """The first half of `select_channels`: it reads [C, D, F], so feed it classes in chunks."""
     text, domains = _checked_embeddings(class_embeddings, domain_embeddings, rule)
-    resolve_backend(backend, text.device)
-    if rule.method == "zero-shot":
-        summary, spoiled = Summary(text.to(torch.float32, copy=True), None), ~all_finite(text)
-    else:
-        summary, spoiled = torch_selection.summarise(text, domains, rule)
-    if spoiled:
-        raise PreferError("the embeddings are not finite: they hold NaN or infinity")
+    summary, _, spoiled = _summarise(text, domains, rule, _engine(backend, text))
+    _refuse(spoiled)
     return summary
 
 
@@ -69,26 +65,35 @@ def select(
     summary: Summary, rule: Rule, *, centre: Array | None = None, backend: Backend = "auto"
 ) -> Selection:
     """The second half of `select_channels`. A `centre` [F] replaces the mean of these classes."""
-    embeddings, evidence = summary
-    resolve_backend(backend, embeddings.device)
-    classes, channels = embeddings.shape
-    if evidence is None:
-        mask = torch.ones_like(embeddings, dtype=torch.bool)
-        return Selection(mask, embeddings, mask.sum(1), None)
-    if rule.method == "stable":
-        centre = embeddings.mean(0) if centre is None else as_floats("centre", centre, "F").float()
-    counts = (
-        torch_selection.kneed_counts(evidence) if rule.elbow == "kneed" else rule.budget(channels)
-    )
-    chosen = torch_selection.select(embeddings, evidence, centre, counts, torch.float32)
-    return Selection(*chosen, centre)
+    embeddings = as_class_matrix("the summary's embeddings", summary.embeddings).float()
+    evidence = summary.evidence
+    if (evidence is not None) != rule.selects:
+        raise PreferError(f"this summary was not made for the {rule.method} method")
+    if evidence is not None:
+        evidence = _fitting("the summary's evidence", evidence, "CF", embeddings)
+    if centre is not None and rule.method != "stable":
+        raise PreferError(f"a centre applies to the stable method only, not to {rule.method}")
+    if centre is not None:
+        centre = _fitting("centre", centre, "F", embeddings)
+    elif rule.method == "stable":
+        centre = embeddings.mean(0)
+    checked = Summary(embeddings.contiguous(), evidence)
+    return _select(checked, rule, centre, torch.float32, _engine(backend, embeddings))
+
+
+def _fitting(name: str, value: Array, axes: str, embeddings: Tensor) -> Tensor:
+    tensor, shape = as_floats(name, value, axes), embeddings.shape[-len(axes) :]
+    if tensor.shape != shape:
+        raise PreferError(f"{name} must have shape {list(shape)}; got {list(tensor.shape)}")
+    check_device(name, tensor, "the embeddings", embeddings.device)
+    return tensor.float().contiguous()
 
 
 def _checked_embeddings(
     class_embeddings: Array, domain_embeddings: Array | None, rule: Rule
 ) -> tuple[Tensor, Tensor]:
-    text = as_class_matrix("class_embeddings", class_embeddings)
-    rule.budget(text.shape[1])
+    text = as_class_matrix("class_embeddings", class_embeddings).contiguous()
+    rule.budget(text.shape[1])  # refuses too large a count before any work is done
     if domain_embeddings is None and rule.method == "zero-shot":
         return text, text[:, None]
     domains = as_floats("domain_embeddings", domain_embeddings, "CDF")
@@ -102,3 +107,80 @@ def _checked_embeddings(
         raise PreferError("domain_embeddings must hold at least one domain")
     check_device("domain_embeddings", domains, "class_embeddings", text.device)
     return text, domains
+
+
+def _engine(backend: str, like: Tensor) -> Any:
+    """A module with `scores`, `select_by_scores`, `ensemble` and `select`."""
+    return kernels() if resolve_backend(backend, like.device) == "triton" else torch_selection
+
+
+def _refuse(spoiled: Tensor) -> None:
+    """Selection's one wait for the GPU, which a CUDA graph cannot hold and so goes without."""
+    if not (spoiled.is_cuda and torch.cuda.is_current_stream_capturing()) and spoiled:
+        raise PreferError("the embeddings are not finite: they hold NaN or infinity")
+
+
+def _summarise(
+    text: Tensor, domains: Tensor, rule: Rule, engine: Any
+) -> tuple[Summary, Tensor | None, Tensor]:
+    """The summary, the centre if the method has one, and whether an input was not finite."""
+    if rule.method == "zero-shot":
+        return Summary(text.to(torch.float32, copy=True), None), None, ~all_finite(text)
+    if rule.method == "paper":
+        scores, spoiled = engine.scores(text, domains, rule.score)
+        return Summary(text.to(torch.float32, copy=True), scores), None, spoiled
+    (ensembles, errors, mean), spoiled = engine.ensemble(text, domains, rule.selects)
+    return Summary(ensembles, errors), mean if rule.selects else None, spoiled
+
+
+def _select(
+    summary: Summary, rule: Rule, centre: Tensor | None, dtype: torch.dtype, engine: Any
+) -> Selection:
+    embeddings, evidence = summary
+    classes, channels = embeddings.shape
+    if evidence is None:
+        counts = embeddings.new_full((classes,), channels, dtype=torch.int64)
+        mask = torch.ones_like(embeddings, dtype=torch.bool)
+        return Selection(mask, embeddings.to(dtype), counts, None)
+    by_kneed = rule.elbow == "kneed"
+    budget = torch_selection.kneed_counts(evidence) if by_kneed else rule.budget(channels)
+    mask, weights, counts = engine.select(embeddings, evidence, centre, budget, dtype)
+    return Selection(mask, weights, counts, centre)
+
+
+@opaque(lambda text, *_: [text.new_empty(text.shape, dtype=torch.float32)])
+def _channel_scores(text: Tensor, domains: Tensor, score: str, backend: str) -> list[Tensor]:
+    scores, spoiled = _engine(backend, text).scores(text, domains, score)
+    _refuse(spoiled)
+    return [scores]
+
+
+def _empty_selection(text: Tensor, domains: Tensor, method: str, *_: object) -> list[Tensor]:
+    mask = text.new_empty(text.shape, dtype=torch.bool)
+    counts = text.new_empty(text.shape[0], dtype=torch.int64)
+    centre = [text.new_empty(text.shape[1], dtype=torch.float32)] if method == "stable" else []
+    return [mask, text.new_empty(text.shape), counts, *centre]
+
+
+@opaque(_empty_selection)
+def _select_channels(
+    text: Tensor,
+    domains: Tensor,
+    method: str,
+    budget: int | None,
+    elbow: str,
+    score: str,
+    backend: str,
+) -> list[Tensor]:
+    # An operator's signature can only say `str`.
+    rule = Rule(cast(Method, method), budget, cast(Elbow, elbow), cast(Score, score))
+    engine = _engine(backend, text)
+    if method == "paper" and elbow == "chord":
+        selection, spoiled = engine.select_by_scores(text, domains, score, budget)
+    else:
+        summary, centre, spoiled = _summarise(text, domains, rule, engine)
+        if elbow == "kneed":
+            _refuse(spoiled)
+        selection = _select(summary, rule, centre, text.dtype, engine)
+    _refuse(spoiled)
+    return [tensor for tensor in selection if tensor is not None]

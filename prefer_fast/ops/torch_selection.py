@@ -1,32 +1,52 @@
-"""The PyTorch back end of selection: the reference, a chunk of classes at a time."""
+"""The PyTorch back end of selection: the reference, a chunk of classes at a time.
+
+Its functions mirror the launchers in `prefer_kernels`, whose docstrings give the shapes.
+"""
+
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from prefer_fast.choices import Score
 from prefer_fast.ops import reference
 from prefer_fast.ops.chunks import row_chunks
 from prefer_fast.ops.inputs import all_finite
-from prefer_fast.ops.rule import Rule, Summary
+
+Formula = Callable[[Tensor, Tensor], Tensor]
 
 
-def summarise(text: Tensor, domains: Tensor, rule: Rule) -> tuple[Summary, Tensor]:
-    """The summary, and a scalar that is true where some input was not finite."""
-    embeddings = text.new_empty(text.shape, dtype=torch.float32)
-    evidence = torch.empty_like(embeddings) if rule.selects else None
+def _by_chunks(text: Tensor, domains: Tensor, *formulas: Formula) -> tuple[list[Tensor], Tensor]:
+    """Each formula's float32 [C, F], and whether an input was not finite."""
+    results = [text.new_empty(text.shape, dtype=torch.float32) for _ in formulas]
     for rows in row_chunks(len(text), domains[0].numel(), text.device):
         own, imagined = text[rows].float(), domains[rows].float()
-        embeddings[rows] = own if rule.method == "paper" else reference.ensemble(own, imagined)
-        if evidence is None:
-            continue
-        if rule.method == "paper":
-            evidence[rows] = reference.scores(own, imagined, rule.score)
-        else:
-            evidence[rows] = reference.standard_error(imagined)
-    finite = all_finite(embeddings)
-    if evidence is not None:
-        finite &= all_finite(evidence)
-    return Summary(embeddings, evidence), ~finite
+        for result, formula in zip(results, formulas, strict=True):
+            result[rows] = formula(own, imagined)
+    # NaN and infinity in the domains reach every formula's result.
+    return results, ~(all_finite(text) & all_finite(results[0]))
+
+
+def scores(text: Tensor, domains: Tensor, score: Score) -> tuple[Tensor, Tensor]:
+    results, spoiled = _by_chunks(text, domains, partial(reference.scores, score=score))
+    return results[0], spoiled
+
+
+def select_by_scores(
+    text: Tensor, domains: Tensor, score: Score, budget: int | None
+) -> tuple[tuple[Tensor, Tensor, Tensor], Tensor]:
+    evidence, spoiled = scores(text, domains, score)
+    return select(text, evidence, None, budget, text.dtype), spoiled
+
+
+def ensemble(
+    text: Tensor, domains: Tensor, with_errors: bool
+) -> tuple[tuple[Tensor, Tensor | None, Tensor], Tensor]:
+    extra = [lambda _, imagined: reference.standard_error(imagined)] if with_errors else []
+    (ensembles, *errors), spoiled = _by_chunks(text, domains, reference.ensemble, *extra)
+    return (ensembles, errors[0] if errors else None, ensembles.mean(0)), spoiled
 
 
 def select(

@@ -1,0 +1,154 @@
+"""The one pass over [C, D, F], and what each method makes of it while it is in registers.
+
+`text` is a contiguous [C, F]; `domains` is [C, D, F] with any strides. Each launcher also returns
+a scalar that is not zero where an input was not finite.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from prefer_kernels.channels import best_channels, empty_selection, row_launch, store_selection
+
+# To fill any card several times over. Past that, a program takes more classes than one.
+ENOUGH_PROGRAMS = 4096
+
+
+@triton.jit
+def _moments(
+    inputs: tl.tuple, layout: tl.tuple, row: tl.tensor, F: tl.constexpr, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A class's own embedding, and its sum and variance over domains: float32 [WIDTH] each."""
+    text, domains, spoiled = inputs
+    count, class_stride, domain_stride, channel_stride = layout
+    STEP: tl.constexpr = 8 if WIDTH <= 2048 else 2
+    channel = tl.arange(0, WIDTH)
+    real = channel < F
+    own = tl.load(text + row * F + channel, real, 0.0).to(tl.float32)
+    first = domains + row * class_stride + channel.to(tl.int64) * channel_stride
+    # Measuring from the first domain stops a large mean from swamping a small spread.
+    origin = tl.load(first, real, 0.0, eviction_policy="evict_first").to(tl.float32)
+    sums = tl.zeros([WIDTH], tl.float32)
+    squares = tl.zeros([WIDTH], tl.float32)
+    start = 1
+    while start < count:
+        domain = start + tl.arange(0, STEP)[:, None]
+        at = first[None, :] + domain.to(tl.int64) * domain_stride
+        block = tl.load(at, (domain < count) & real[None, :], 0.0, eviction_policy="evict_first")
+        offsets = tl.where(domain < count, block.to(tl.float32) - origin[None, :], 0.0)
+        sums += tl.sum(offsets, 0)
+        squares += tl.sum(offsets * offsets, 0)
+        start += STEP
+    total = origin * count + sums
+    variance = tl.maximum(squares - sums * sums / count, 0.0) / tl.maximum(count - 1, 1)
+    finite = tl.abs(own) + tl.abs(total) + squares < float("inf")
+    tl.store(spoiled, 1, tl.min(finite.to(tl.int32)) == 0)
+    return own, total, variance
+
+
+@triton.jit(do_not_specialize=["count", "budget"])
+def scores_kernel(
+    text: tl.tensor,
+    domains: tl.tensor,
+    spoiled: tl.tensor,
+    scores: tl.tensor,
+    mask: tl.tensor,
+    weights: tl.tensor,
+    counts: tl.tensor,
+    count: tl.tensor,
+    class_stride: tl.tensor,
+    domain_stride: tl.tensor,
+    channel_stride: tl.tensor,
+    budget: tl.tensor,
+    F: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SCORE: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    layout = (count, class_stride, domain_stride, channel_stride)
+    own, total, variance = _moments((text, domains, spoiled), layout, row, F, WIDTH)
+    merit = tl.full([WIDTH], 1.0, tl.float32)
+    if SCORE != "variance":
+        merit = own * total
+    if SCORE != "similarity":
+        merit *= tl.exp(-variance)
+    if scores is None:
+        store_selection((mask, weights, counts), row, own, best_channels(merit, budget, F), F)
+    else:
+        channel = tl.arange(0, WIDTH)
+        tl.store(scores + row * F + channel, merit, channel < F)
+
+
+@triton.jit(do_not_specialize=["count", "classes"])
+def ensemble_kernel(
+    text: tl.tensor,
+    domains: tl.tensor,
+    spoiled: tl.tensor,
+    ensembles: tl.tensor,
+    errors: tl.tensor,
+    shares: tl.tensor,
+    count: tl.tensor,
+    class_stride: tl.tensor,
+    domain_stride: tl.tensor,
+    channel_stride: tl.tensor,
+    classes: tl.tensor,
+    F: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    program = tl.program_id(0).to(tl.int64)
+    layout = (count, class_stride, domain_stride, channel_stride)
+    channel = tl.arange(0, WIDTH)
+    running = tl.zeros([WIDTH], tl.float32)
+    share = tl.cdiv(classes, tl.num_programs(0))
+    row = program * share
+    while row < tl.minimum((program + 1) * share, classes):
+        own, total, variance = _moments((text, domains, spoiled), layout, row, F, WIDTH)
+        total += own
+        unit = total / tl.maximum(tl.sqrt_rn(tl.sum(total * total)), 1e-12)
+        tl.store(ensembles + row * F + channel, unit, channel < F)
+        if errors is not None:
+            tl.store(errors + row * F + channel, tl.sqrt(variance / count), channel < F)
+        running += unit
+        row += 1
+    # This program's part of the mean, which spares a second read of the ensembles.
+    tl.store(shares + program * F + channel, running / classes, channel < F)
+
+
+def scores(text: Tensor, domains: Tensor, score: str) -> tuple[Tensor, Tensor]:
+    """The paper's scores, float32 [C, F]."""
+    out = text.new_empty(text.shape, dtype=torch.float32)
+    return out, _launch_scores(text, domains, score, (out, None, None, None), 0)
+
+
+def select_by_scores(
+    text: Tensor, domains: Tensor, score: str, budget: int | None
+) -> tuple[tuple[Tensor, Tensor, Tensor], Tensor]:
+    """The whole of `paper` in one kernel: mask, weights and counts."""
+    outputs = empty_selection(text, text.dtype)
+    return outputs, _launch_scores(text, domains, score, (None, *outputs), budget or 0)
+
+
+def _launch_scores(
+    text: Tensor, domains: Tensor, score: str, outputs: tuple[Tensor | None, ...], budget: int
+) -> Tensor:
+    classes, count, channels = domains.shape
+    spoiled = text.new_zeros((), dtype=torch.int32)
+    launch = row_launch(scores_kernel, channels, SCORE=score)
+    launch(classes, (text, domains, spoiled, *outputs), count, *domains.stride(), budget)
+    return spoiled
+
+
+def ensemble(
+    text: Tensor, domains: Tensor, with_errors: bool
+) -> tuple[tuple[Tensor, Tensor | None, Tensor], Tensor]:
+    """Ensembles and their standard errors, float32 [C, F], and the mean ensemble [F]."""
+    classes, count, channels = domains.shape
+    programs = triton.cdiv(classes, min(32, max(1, classes // ENOUGH_PROGRAMS)))
+    ensembles = text.new_empty(text.shape, dtype=torch.float32)
+    errors = torch.empty_like(ensembles) if with_errors else None
+    shares = ensembles.new_empty((programs, channels))
+    spoiled = text.new_zeros((), dtype=torch.int32)
+    tensors = (text, domains, spoiled, ensembles, errors, shares)
+    row_launch(ensemble_kernel, channels)(programs, tensors, count, *domains.stride(), classes)
+    return (ensembles, errors, shares.sum(0)), spoiled

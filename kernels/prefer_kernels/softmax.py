@@ -1,0 +1,50 @@
+"""The parts of a softmax that the top-k kernels share.
+
+A partial softmax is a peak (an unscaled logit) and a total: the sum of exp(scale * (logit - peak)).
+"""
+
+import triton
+import triton.language as tl
+
+from prefer_kernels.ordering import key_index, key_value
+
+# The peak of nothing. Minus infinity would turn the difference of two such peaks into NaN.
+LOWEST = tl.constexpr(-3.0e38)
+
+
+@triton.jit
+def relative_weight(logits: tl.tensor, peak: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    # Subtracting first keeps the peak's own weight at exactly one, however large the logits.
+    return tl.exp2((logits - peak) * (scale * 1.4426950408889634))
+
+
+@triton.jit
+def combine_partials(
+    peaks: tl.tensor, totals: tl.tensor, scale: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """One peak and total, [R, 1], from those along each row of [R, N]."""
+    peak = tl.max(peaks, 1, keep_dims=True)
+    return peak, tl.sum(totals * relative_weight(peaks, peak, scale), 1, keep_dims=True)
+
+
+@triton.jit
+def store_answer(
+    outputs: tl.tuple,
+    rows: tl.tensor,
+    batch: tl.tensor,
+    best: tl.tensor,
+    total: tl.tensor,
+    k: tl.tensor,
+    scale: tl.tensor,
+) -> None:
+    """Write the results of images `rows` [R, 1] from their keys [R, K] and totals [R, 1]."""
+    indices, logits, probabilities, normalisers = outputs
+    values = key_value(best)
+    peak = key_value(tl.max(best, 1, keep_dims=True))
+    rank = tl.arange(0, best.shape[1])[None, :]
+    at = rows.to(tl.int64) * k + rank
+    live = (rows < batch) & (rank < k)
+    tl.store(indices + at, key_index(best).to(tl.int64), live)
+    tl.store(logits + at, values * scale, live)
+    tl.store(probabilities + at, relative_weight(values, peak, scale) / total, live)
+    tl.store(normalisers + rows, peak * scale + tl.log(total), rows < batch)

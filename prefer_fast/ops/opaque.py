@@ -1,0 +1,28 @@
+"""Let torch.compile treat an operation as one node, without slowing it down outside of it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Operation = Callable[..., list[Tensor]]
+
+
+def opaque(shapes: Operation) -> Callable[[Operation], Operation]:
+    """Register a function as a custom operator, whose empty outputs `shapes` makes.
+
+    Eager calls skip the dispatcher, which costs more than a small kernel does.
+    """
+
+    def register(function: Operation) -> Operation:
+        name = f"prefer_fast::{function.__name__.lstrip('_')}"
+        operator = torch.library.custom_op(name, function, mutates_args=())
+        operator.register_fake(shapes)
+
+        def call(*arguments: Any) -> list[Tensor]:
+            return (operator if torch.compiler.is_compiling() else function)(*arguments)
+
+        return call
+
+    return register

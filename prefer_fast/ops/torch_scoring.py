@@ -1,0 +1,118 @@
+"""The PyTorch back end of scoring, which holds one tile of logits at a time."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from prefer_fast.ops.chunks import CPU_ELEMENTS, GPU_ELEMENTS, spans
+from prefer_fast.ops.ranking import TopK, merge_topk, topk_of_logits
+
+# The values, indices and scales of `PackedWeights`, and a mask.
+Weights: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
+# From images, weights and a scale, their scaled float32 logits.
+Scorer: TypeAlias = Callable[[Tensor, Weights, float], Tensor]
+
+CPU_TILE_ELEMENTS = 1 << 22
+TILE_ROWS = 512
+
+
+def count_classes(weights: Weights) -> int:
+    return weights[0].shape[0 if weights[1] is None else 1]
+
+
+def some_classes(weights: Weights, classes: slice) -> Weights:
+    values, indices, scales, mask = weights
+    return (
+        values[classes] if indices is None else values[:, classes],
+        None if indices is None else indices[:, classes],
+        None if scales is None else scales[classes],
+        None if mask is None else mask[classes],
+    )
+
+
+def scaled_logits(images: Tensor, weights: Weights, scale: float) -> Tensor:
+    """float32 [B, C]. The weights are widened a piece at a time, never as a whole."""
+    values, indices, scales, mask = weights
+    stored = values.dtype
+    if stored != torch.float32:  # as the tensor cores would, so that the back ends agree
+        images = images.to(torch.float16 if stored == torch.int8 else stored)
+    if images.dtype != torch.float32:
+        images = images.float()
+    logits = images.new_empty((images.shape[0], count_classes(weights)))
+    # `out=` also keeps a caller's autocast from lowering the precision.
+    if stored == torch.float32 and indices is None and mask is None:
+        return torch.addmm(logits, images, values.t(), beta=0, alpha=scale, out=logits)
+    if indices is None:
+        _dense_logits(images, weights, scale, logits)
+    else:
+        _sparse_logits(images * scale, weights, logits)
+    return logits if scales is None else logits.mul_(scales)
+
+
+def _dense_logits(images: Tensor, weights: Weights, scale: float, logits: Tensor) -> None:
+    values, _, _, mask = weights
+    classes, channels = values.shape
+    # For a few images the widened piece must stay in the cache; many want a larger product.
+    budget = CPU_ELEMENTS * (1 if len(images) <= 32 else 4) if images.is_cpu else GPU_ELEMENTS
+    step = max(1, budget // channels)
+    widened = images.new_empty((min(step, classes), channels))
+    for rows in spans(classes, step):
+        piece, out = widened[: rows.stop - rows.start].copy_(values[rows]), logits[:, rows]
+        if mask is not None:
+            piece.masked_fill_(~mask[rows], 0)
+        torch.addmm(out, images, piece.t(), beta=0, alpha=scale, out=out)
+
+
+def _sparse_logits(images: Tensor, weights: Weights, logits: Tensor) -> None:
+    table = images.T.contiguous()
+    budget = CPU_ELEMENTS if images.is_cpu else GPU_ELEMENTS
+    for rows in spans(logits.shape[1], max(1, budget // max(len(weights[0]), len(images)))):
+        values, indices, _, mask = some_classes(weights, rows)
+        assert indices is not None
+        if mask is not None:
+            values = torch.where(mask.T.gather(0, indices.long()), values, 0)
+        if len(images) == 1:
+            picked = images[0].index_select(0, indices.int().flatten()).view(values.shape)
+            logits[0, rows] = picked.mul_(values).sum(0)
+        else:
+            slots, factors = indices.T.int().contiguous(), values.T.float().contiguous()
+            logits[:, rows] = embedding_bag(slots, table, mode="sum", per_sample_weights=factors).T
+
+
+def masked_logits(images: Tensor, weights: Weights, dtype: torch.dtype) -> Tensor:
+    if dtype == torch.float32:
+        return scaled_logits(images, weights, 1.0)
+    logits = images.new_empty((len(images), count_classes(weights)), dtype=dtype)
+    for rows in spans(len(images), TILE_ROWS):
+        for classes in spans(logits.shape[1], _tile_width(images)):
+            part = some_classes(weights, classes)
+            logits[rows, classes] = scaled_logits(images[rows], part, 1.0)
+    return logits
+
+
+def _tile_width(images: Tensor) -> int:
+    budget = CPU_TILE_ELEMENTS if images.is_cpu else GPU_ELEMENTS
+    return budget // min(images.shape[0], TILE_ROWS)
+
+
+def masked_topk(
+    images: Tensor, weights: Weights, k: int, scale: float, scorer: Scorer = scaled_logits
+) -> TopK:
+    batch, classes, width = images.shape[0], count_classes(weights), _tile_width(images)
+    if batch * classes <= width * min(batch, TILE_ROWS):
+        return topk_of_logits(scorer(images, weights, scale), k)
+    if batch > TILE_ROWS:
+        step = TILE_ROWS * max(1, width // classes)
+        answers = [masked_topk(part, weights, k, scale, scorer) for part in images.split(step)]
+        return TopK(*map(torch.cat, zip(*answers, strict=True)))
+    parts: list[TopK] = []
+    for columns in spans(classes, width):
+        part = topk_of_logits(scorer(images, some_classes(weights, columns), scale), k)
+        part.indices.add_(columns.start)
+        parts.append(part)
+        if len(parts) * k > width // 8:
+            parts = [merge_topk(parts, k)]
+    return merge_topk(parts, k)

@@ -1,0 +1,24 @@
+import pytest
+import torch
+
+
+@pytest.fixture(params=["torch", "triton"])
+def backend(request):
+    if request.param == "triton":
+        pytest.importorskip("triton")
+    return request.param
+
+
+@pytest.fixture
+def poisoned_memory(monkeypatch):
+    """Fill fresh tensors with NaN, or all ones, so that an element never written is noticed."""
+
+    def poisoning(allocate):
+        def poisoned(*arguments, **options):
+            tensor = allocate(*arguments, **options)
+            return tensor.fill_(torch.nan if tensor.is_floating_point() else -1)
+
+        return poisoned
+
+    monkeypatch.setattr(torch, "empty_like", poisoning(torch.empty_like))
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoning(torch.Tensor.new_empty))
