@@ -22,7 +22,7 @@ ZERO_SHOT, ENSEMBLE, STABLE = (
 )
 PROMPT_COUNTS = range(5, 51, 5)
 CHANNEL_SHARES = (0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 1.0)
-SIMILARITY_BINS = np.linspace(-1, 1, 401)
+SIMILARITY_BINS = np.linspace(-1, 1, 201)
 _SAMPLED_PAIRS = 20_000
 
 

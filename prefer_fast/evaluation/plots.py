@@ -12,6 +12,7 @@ from prefer_fast.evaluation.canvas import BLUE, GREEN, GREY, ORANGE, canvas, cap
 from prefer_fast.evaluation.findings import Findings, Record, group_by
 
 _METHOD_COLOURS = {"zero-shot": GREY, "ensemble": GREEN, "stable": BLUE, "paper": ORANGE}
+_BASELINES = ("zero-shot", "ensemble")
 _PAIR_COLOURS = {"matched": BLUE, "unmatched": ORANGE, "inter-class": GREY}
 
 # A curve this many points below zero-shot would flatten all the others.
@@ -50,7 +51,7 @@ def _grid(
             for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
         }
         figure.legend(
-            entries.values(), entries, loc="outside upper center", ncols=min(6, columns + 2)
+            entries.values(), entries, loc="outside upper center", ncols=6 if columns > 3 else 3
         )
         figure.supxlabel(x_title)
         figure.supylabel(y_title)
@@ -91,9 +92,16 @@ def plot_figure3(records: list[Record], path: Path) -> None:
                 axes.set_xlabel("\n".join(hidden), color=ORANGE, size=8)
 
 
+def _stage(method: str) -> str:
+    return f"before selection: {method}" if method in _BASELINES else f"after: {method}"
+
+
 def plot_figure4(records: list[Record], path: Path) -> None:
     rows = [
-        [(f"{title}\n{method}", cells) for method, cells in group_by(of_data, "method").items()]
+        [
+            (f"{title}\n{_stage(method)}", cells)
+            for method, cells in group_by(of_data, "method").items()
+        ]
         for row in _models_by_data(records)
         for title, of_data in row
     ]

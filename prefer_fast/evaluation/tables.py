@@ -20,6 +20,10 @@ def tables(findings: Findings) -> Iterator[Table]:
                 yield table._replace(title=f"{table.title} ({model})")
 
 
+def _share(percent: float) -> str:
+    return f"{percent:.0f}%" if percent >= 9.5 else f"{percent:.1f}%"
+
+
 def _interval(record: Record, name: str, sign: str = "") -> str:
     if name not in record:
         return ""
@@ -39,7 +43,7 @@ def _by_data(title: str, records: list[Record], name: Callable[[Record], str]) -
         figures = [format(top1[data], digits) if data in top1 else "" for data in columns]
         if len(columns) > 1:
             figures.append(format(fmean(top1.values()), digits) if all(figures) else "")
-        kept = f"{fmean(cell['kept'] for cell in cells):.0f}%" if measured else ""
+        kept = _share(fmean(cell["kept"] for cell in cells)) if measured else ""
         rows.append([row, *figures, kept])
     return Table(title, ["method", *columns, *["mean"] * (len(columns) > 1), "kept"], rows)
 
@@ -50,7 +54,7 @@ def _methods(records: list[Record]) -> Iterator[Table]:
         domains = [domain for domain in group_by(of_data, "domain") if domain is not None]
         header, top1, top5 = ["method", *domains, "mean [95% interval]"], [], []
         for method, (*each, mean) in group_by(of_data, "method").items():
-            extras = [_interval(mean, "gain", "+"), f"{mean['kept']:.0f}%"]
+            extras = [_interval(mean, "gain", "+"), _share(mean["kept"])]
             top1.append(
                 [method, *(f"{r['top1']:.2f}" for r in each), _interval(mean, "top1"), *extras]
             )
