@@ -8,6 +8,7 @@ from prefer_fast.errors import PreferError
 if TYPE_CHECKING:
     from prefer_fast.classifier import Classifier, Prediction
     from prefer_fast.encoders import Encoder
+    from prefer_fast.images import find_images
     from prefer_fast.labels import Vocabulary, read_labels
     from prefer_fast.ops import (
         Selection,
@@ -29,6 +30,7 @@ __all__ = [
     "TopK",
     "Vocabulary",
     "channel_scores",
+    "find_images",
     "generate_prompts",
     "masked_logits",
     "masked_topk",
@@ -42,6 +44,7 @@ _HOMES = {
     "Classifier": "classifier",
     "Prediction": "classifier",
     "Encoder": "encoders",
+    "find_images": "images",
     "Vocabulary": "labels",
     "read_labels": "labels",
     "generate_prompts": "prompts.generate",

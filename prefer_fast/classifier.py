@@ -1,5 +1,6 @@
 """The classifier: build it from labels, keep it, change its labels and run it."""
 
+import copy
 import logging
 from collections.abc import Iterator
 from functools import cached_property
@@ -141,11 +142,12 @@ class Classifier:
 
     def as_module(self) -> Head:
         """A new `torch.nn.Module` on this device, from embeddings [B, F] to their top k."""
-        return Head(self.contents, self.backend).to(self.device)
+        # Buffers of its own, or a parent's load_state_dict would write into this classifier.
+        return copy.deepcopy(Head(self.contents, self.backend)).to(self.device)
 
     @cached_property
     def head(self) -> Head:
-        return self.as_module()
+        return Head(self.contents, self.backend).to(self.device)
 
     def matrix(self) -> Tensor:
         """float32 [F, C] as in open_clip: the logits are `scale * unit_embeddings @ matrix`."""

@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
@@ -44,7 +43,7 @@ def checksum(tensors: dict[str, Tensor], header: str) -> str:
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
         if tensor.numel():
-            digest.update(np.asarray(tensor.reshape(-1).view(torch.uint8)))
+            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

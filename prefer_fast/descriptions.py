@@ -35,7 +35,7 @@ class EmbeddedChunk(NamedTuple):
 
 
 class Descriptions:
-    """Each class's plain prompt, and its domain prompts from templates or from its own sentences."""
+    """Each class's plain prompt, and its domain prompts from templates or its own sentences."""
 
     def __init__(
         self,

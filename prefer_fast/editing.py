@@ -38,7 +38,7 @@ def find_classes(vocabulary: Vocabulary, classes: Classes) -> list[int]:
         elif key in by_id and key in by_name and by_id[key][0] not in by_name[key]:
             raise PreferError(f"{key!r} is one class's id and another's name; give a position")
         else:
-            found = by_id.get(key) or by_name.get(key)
+            found = by_id.get(str(key)) or by_name.get(str(key))
         positions += found or []
         if not found:
             unknown.append(str(key))

@@ -34,7 +34,7 @@ def as_embeddings(values: Any) -> Tensor:
             raise PreferError(f"embeddings must form a matrix: {first_line(error)}") from error
         if array.dtype.kind != "f":
             raise PreferError(f"embeddings must be floating-point numbers, not {array.dtype}")
-        values = torch.from_numpy(np.require(array, np.float32, "CW"))
+        values = torch.from_numpy(np.require(array, np.float32, ["C", "W"]))
     if not values.is_floating_point():
         raise PreferError(f"embeddings must be floating-point numbers, not {values.dtype}")
     return values.detach()[None] if values.ndim == 1 else values.detach()

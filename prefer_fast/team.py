@@ -1,5 +1,6 @@
 """The processes that share one job under torchrun. A single process is a team of one."""
 
+import atexit
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -67,16 +68,22 @@ class Team:
             yield from gathered[: steps - start]  # type: ignore[misc]
 
 
+def _leave() -> None:
+    """gloo's threads can abort a process that exits while they still run."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
 @cache
 def join_team(distributed: bool) -> Team:
     """All of torchrun's processes, or this one alone. Only small results travel, so gloo serves."""
     if not distributed:
         return Team()
     try:
-        if dist.is_initialized():
-            group = dist.new_group(backend="gloo", timeout=_PATIENCE)
-        else:
-            group = dist.init_process_group("gloo", timeout=_PATIENCE)
+        if not dist.is_initialized():
+            dist.init_process_group("gloo", timeout=_PATIENCE)
+            atexit.register(_leave)
+        group = dist.new_group(backend="gloo", timeout=_PATIENCE)
     except (RuntimeError, ValueError) as error:
         raise PreferError(f"cannot join the other ranks: {first_line(error)}") from error
     return Team(dist.get_rank(), dist.get_world_size(), group)

@@ -1,5 +1,8 @@
 """The `prefer-fast` command. Commands import torch inside their bodies, so `--help` is instant."""
 
+import atexit
+import gc
+import io
 import logging
 import os
 import sys
@@ -10,6 +13,8 @@ from prefer_fast.cli.build import build
 from prefer_fast.cli.classify import classify
 from prefer_fast.cli.edit import edit
 from prefer_fast.cli.embed import embed
+from prefer_fast.cli.evaluate import evaluate
+from prefer_fast.cli.inspect import inspect
 from prefer_fast.cli.prompts import prompts
 from prefer_fast.errors import PreferError, first_line
 
@@ -19,13 +24,18 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (build, classify, embed, edit, prompts):
+for command in (build, classify, embed, edit, inspect, prompts, evaluate):
     app.command()(command)
 
 
 def main() -> None:
     """Exit with 0 for success, 1 if some images or classes failed, and 2 for a mistake."""
     _log_only_our_own()
+    # Importing torch makes a million objects, and sweeping them again and again takes a second.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], "prefer-fast", standalone_mode=False))
     except typer.TyperException as error:

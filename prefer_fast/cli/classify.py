@@ -88,7 +88,8 @@ def classify(
         predictions = source.tracked(run(source, engine, top_k, team, folder), "Classifying", show)
         if team.leads:
             with text_output(output, folder) as stream:
-                rows, k = _rows(source, predictions), min(top_k, len(engine))
+                rows = _rows(source, predictions, len(set(engine.labels)) < len(engine))
+                k = min(top_k, len(engine))
                 failed = write_rows(rows, format or _format_of(output), stream, k)
         deque(predictions, maxlen=0)  # the other ranks only do their share
     exit_if_failed(failed, source.images)
@@ -113,13 +114,17 @@ def _format_of(output: Path | None) -> Any:
     return suffix if suffix in get_args(choices.OutputFormat) else "table"
 
 
-def _rows(source: "Source", predictions: Iterable["Prediction"]) -> Iterator["Row"]:
+def _rows(source: "Source", predictions: Iterable["Prediction"], repeated: bool) -> Iterator["Row"]:
+    """Where names are `repeated` and have no ids, positions stand in to tell them apart."""
     from prefer_fast.output import Row
 
     for step, prediction in zip(source.steps, predictions, strict=True):
-        labels, ids, probabilities = prediction.labels, prediction.ids, prediction.probabilities
-        for row, (numbers, error) in enumerate(
-            zip(probabilities.tolist(), prediction.errors, strict=True)
-        ):
-            name = source.name(step[row])
-            yield Row(name, labels[row], ids[row] if ids else None, [] if error else numbers, error)
+        labels, ids = prediction.labels, prediction.ids
+        if repeated and not ids:
+            ids = [list(map(str, row)) for row in prediction.indices.tolist()]
+        for at, probabilities in enumerate(prediction.probabilities.tolist()):
+            name = source.name(step[at])
+            if error := prediction.errors[at]:
+                yield Row(name, [], None, [], error)
+            else:
+                yield Row(name, labels[at], ids[at] if ids else None, probabilities)

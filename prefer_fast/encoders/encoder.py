@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as nnf
 from torch import Tensor
 
-from prefer_fast.choices import DEFAULT_MODEL, Precision
+from prefer_fast.choices import DEFAULT_MODEL, Precision, check_choice
 from prefer_fast.devices import DeviceLike, resolve_device, tower_dtypes
 from prefer_fast.encoders.identity import ModelIdentity
 from prefer_fast.errors import PreferError
@@ -48,7 +48,7 @@ class Encoder:
         precision: Precision = "auto",
     ) -> None:
         self.device = resolve_device(device)
-        self.text_dtype, self.image_dtype = tower_dtypes(precision, self.device)
+        check_choice("precision", precision, Precision)
         self.precision = precision
         self._tokenizer = tokenizer
         self.name: str | None = None
@@ -67,6 +67,8 @@ class Encoder:
                 f"{self.name or type(model).__name__} is not an image-text CLIP model"
             )
         self.identity = ModelIdentity.of(self._model, self.name, self._model.embed_dim)
+        plain_vit = hasattr(self._model.visual, "class_embedding")
+        self.text_dtype, self.image_dtype = tower_dtypes(precision, self.device, plain_vit)
 
     @cached_property
     def text(self) -> "TextTower":
@@ -127,7 +129,8 @@ class Encoder:
         good = [row for row, crop in enumerate(crops) if not isinstance(crop, str)]
         out.fill_(torch.nan)
         if good:
-            features = tower(preprocessor.batch([crops[row] for row in good]))
+            with torch.autocast(self.device.type, enabled=False):
+                features = tower(preprocessor.batch([crops[row] for row in good]))
             # A list index would make the host wait for the device.
             rows = slice(None) if len(good) == len(crops) else good
             out[rows] = nnf.normalize(features.float(), dim=1)

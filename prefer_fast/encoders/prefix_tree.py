@@ -6,6 +6,7 @@ lies in the run or above its first node, and one small dense attention serves th
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as nnf
@@ -15,21 +16,32 @@ _ID_BITS = 21
 _IDS_PER_KEY = 3
 
 
+class TreeSize(NamedTuple):
+    nodes: int  # about this many in a tree
+    run: int  # nodes that share one attention
+    multiple: int  # a tree is padded to a multiple of this, itself a multiple of `run`
+
+
+# A CPU is fastest when a tree's activations stay in cache. A GPU wants few launches, and few
+# distinct shapes, because cuDNN plans its attention anew for each.
+TREE_SIZES = {"cpu": TreeSize(2048, 32, 32), "cuda": TreeSize(1 << 17, 64, 4096)}
+
+
 def prefix_trees(
-    ids: Tensor, lengths: Tensor, nodes: int, dtype: torch.dtype
+    ids: Tensor, lengths: Tensor, size: TreeSize, dtype: torch.dtype
 ) -> Iterator[tuple[Tensor, "PrefixTree"]]:
-    """Cut prompts [N, L] into trees of about `nodes` nodes. Yields each with its prompts' rows."""
+    """Cut prompts [N, L] into trees of bounded size. Yields each with its prompts' rows."""
     order = _lexicographic_order(ids)
     ids, lengths = ids[order], lengths[order]
     shared = torch.zeros_like(lengths)
     shared[1:] = (ids[1:] == ids[:-1]).cumprod(1, dtype=torch.int8).sum(1).minimum(lengths[1:])
     total = (lengths - shared).cumsum(0)
-    trees = -(-int(total[-1]) // nodes)
+    trees = -(-int(total[-1]) // size.nodes)
     sizes = ((total - 1) * trees // total[-1]).unique_consecutive(return_counts=True)[1].tolist()
     for rows, *prompts in zip(
         *(t.split(sizes) for t in (order, ids, lengths, shared)), strict=True
     ):
-        yield rows, PrefixTree(*prompts, dtype=dtype)
+        yield rows, PrefixTree(*prompts, size=size, dtype=dtype)
 
 
 def _lexicographic_order(ids: Tensor) -> Tensor:
@@ -49,7 +61,9 @@ class PrefixTree:
     `ids` and `positions` [M] describe the nodes, and `ends` [P] is each prompt's last node.
     """
 
-    def __init__(self, ids: Tensor, lengths: Tensor, shared: Tensor, *, dtype: torch.dtype) -> None:
+    def __init__(
+        self, ids: Tensor, lengths: Tensor, shared: Tensor, *, size: TreeSize, dtype: torch.dtype
+    ) -> None:
         device = ids.device
         depth = int(lengths.max())
         columns = torch.arange(depth, device=device)
@@ -62,10 +76,10 @@ class PrefixTree:
         prompt, position = is_new.nonzero(as_tuple=True)
         self.ends = path.gather(1, lengths[:, None] - 1).squeeze(1)
 
-        # Copies of the last node fill the last run. Nothing attends to them.
-        self.run = 64 if device.type == "cuda" else 32
+        # Copies of the last node are the padding. Nothing attends to them.
+        self.run = size.run
         count = len(prompt)
-        node = torch.arange(count + -count % self.run, device=device)
+        node = torch.arange(count + -count % size.multiple, device=device)
         prompt, self.positions = (t[node.clamp(max=count - 1)] for t in (prompt, position))
         self.ids = ids[prompt, self.positions]
 
@@ -84,7 +98,7 @@ class PrefixTree:
         self.mask.masked_fill_(~is_ancestor[:, None], -torch.inf)
 
     def attend(self, qkv: Tensor) -> Tensor:
-        """[M, 3, heads, head width] -> [M, width]: each node attends to itself and its ancestors."""
+        """[M, 3, heads, head width] -> [M, width]: each node over itself and its ancestors."""
         runs = len(self.mask)
         queries = qkv[:, 0].unflatten(0, (runs, self.run)).transpose(1, 2)
         gathered = qkv.flatten(1)[:, qkv[0, 0].numel() :].index_select(0, self.keys)

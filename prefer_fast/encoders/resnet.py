@@ -1,5 +1,6 @@
 """CLIP's ResNet with its batch norms folded away and its pooling cut to the one query it uses."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -24,15 +25,20 @@ class _Convolution:
         self.bias = bias.detach().to(device, dtype)
         self.stride, self.padding, self.relu = conv.stride, conv.padding, relu
         self.onednn = uses_onednn(device, dtype)
+        self.packed: dict[torch.Size, Tensor] = {}
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self.onednn:
-            geometry = self.padding, self.stride, (1, 1), 1
-            return torch.ops.mkldnn._convolution_pointwise(
-                x, self.weight, self.bias, *geometry, "relu" if self.relu else "none", [], ""
-            )
-        x = nnf.conv2d(x, self.weight, self.bias, self.stride, self.padding)
-        return x.relu_() if self.relu else x
+        if not self.onednn:
+            x = nnf.conv2d(x, self.weight, self.bias, self.stride, self.padding)
+            return x.relu_() if self.relu else x
+        onednn, geometry = torch.ops.mkldnn, (self.padding, self.stride, (1, 1), 1)
+        # The best layout for the weights depends on the size of the image.
+        if (size := x.shape[1:]) not in self.packed:
+            self.packed[size] = onednn._reorder_convolution_weight(self.weight, *geometry, x.shape)
+        activation = "relu" if self.relu else "none"
+        return onednn._convolution_pointwise(
+            x, self.packed[size], self.bias, *geometry, activation, [], ""
+        )
 
 
 class _Bottleneck:
@@ -56,18 +62,22 @@ class FoldedResNet:
         self.dtype = dtype
         stem = (visual.conv1, visual.bn1), (visual.conv2, visual.bn2), (visual.conv3, visual.bn3)
         stages = visual.layer1, visual.layer2, visual.layer3, visual.layer4
-        self.layers = [
+        self.layers: list[Callable[[Tensor], Tensor]] = [
             *(_Convolution(conv, norm, device, dtype) for conv, norm in stem),
             nn.AvgPool2d(2),
             *(_Bottleneck(block, device, dtype) for stage in stages for block in stage),
         ]
         pool = visual.attnpool
-        self.heads = pool.num_heads
         self.positions = pool.positional_embedding.to(device, dtype)
-        self.query, self.key, self.value, self.project = (
+        self.query, self.project = (
             Linear(linear.weight, linear.bias, device, dtype)
-            for linear in (pool.q_proj, pool.k_proj, pool.v_proj, pool.c_proj)
+            for linear in (pool.q_proj, pool.c_proj)
         )
+        self.keys, self.values = (
+            linear.weight.to(device, dtype).unflatten(0, (pool.num_heads, -1))
+            for linear in (pool.k_proj, pool.v_proj)
+        )
+        self.value_bias = pool.v_proj.bias.to(device, dtype)
 
     def __call__(self, pixels: Tensor) -> Tensor:
         x = pixels.to(self.dtype, memory_format=torch.channels_last)
@@ -75,8 +85,10 @@ class FoldedResNet:
             x = layer(x)
         x = x.flatten(2).transpose(1, 2)
         x = torch.cat([x.mean(1, keepdim=True), x], 1) + self.positions
-        query, keys, values = (
-            features.unflatten(2, (self.heads, -1)).transpose(1, 2)
-            for features in (self.query(x[:, :1].contiguous()), self.key(x), self.value(x))
-        )
-        return self.project(nnf.scaled_dot_product_attention(query, keys, values).flatten(1))
+        # With one query, the key and value projections move from the tokens onto that query.
+        # The keys' bias adds the same to every score, so it drops out.
+        heads, head_width, _ = self.keys.shape
+        query = self.query(x[:, 0].contiguous()).unflatten(1, (heads, -1)) * head_width**-0.5
+        weights = (torch.einsum("bhd,hdc->bhc", query, self.keys) @ x.mT).softmax(-1)
+        pooled = torch.einsum("bhc,hdc->bhd", weights @ x, self.values)
+        return self.project(pooled.flatten(1) + self.value_bias)

@@ -9,7 +9,7 @@ import torch.nn.functional as nnf
 from torch import Tensor
 
 from prefer_fast.encoders.blocks import PooledTransformer
-from prefer_fast.encoders.prefix_tree import prefix_trees
+from prefer_fast.encoders.prefix_tree import TREE_SIZES, prefix_trees
 from prefer_fast.encoders.tokens import PromptTokenizer, Tokens, as_plain_text
 from prefer_fast.prompts.templates import around_slots
 
@@ -23,8 +23,6 @@ class TreeTextTower:
         tower = getattr(model, "text", model)
         self.device, self.dtype = device, dtype
         self.channels = tower.text_projection.shape[1]
-        # A CPU is fastest when a tree's activations stay in cache; a GPU when launches are few.
-        self.nodes = 1 << 17 if device.type == "cuda" else 2048
         self.token_embedding = tower.token_embedding.weight.to(device)
         self.position_embedding = tower.positional_embedding.to(device)
         self.transformer = PooledTransformer(
@@ -54,9 +52,10 @@ class TreeTextTower:
         """Unit embeddings, float32 [N, F]."""
         ids, lengths = tokens.ids.to(self.device), tokens.lengths.to(self.device)
         embeddings = torch.empty(len(ids), self.channels, dtype=torch.float32, device=self.device)
-        for rows, tree in prefix_trees(ids, lengths, self.nodes, self.dtype):
+        for rows, tree in prefix_trees(ids, lengths, TREE_SIZES[self.device.type], self.dtype):
             x = self.token_embedding[tree.ids] + self.position_embedding[tree.positions]
-            features = self.transformer(x.to(self.dtype), tree.attend, tree.ends)
+            with torch.autocast(self.device.type, enabled=False):
+                features = self.transformer(x.to(self.dtype), tree.attend, tree.ends)
             embeddings[rows] = nnf.normalize(features.float(), dim=1)
         return embeddings
 

@@ -24,6 +24,8 @@ _SPECIAL_TOKEN = re.compile(r"<(?=(?:start|end)_of_text>)")
 _CACHED_WORDS = 1 << 18
 _MOJIBAKE_REACH = 3  # ftfy's patterns see no more plain characters than this beside a name
 
+_Group = tuple[list[int], list[list[int]], list[int]]  # a head, many middles and a tail
+
 
 class Tokens(NamedTuple):
     """`ids` [N, L] is zero past each row's length [N]. `cut` rows did not fit the context."""
@@ -83,7 +85,7 @@ class PromptTokenizer:
         contexts = {(p[0][-_MOJIBAKE_REACH:], p[-1][:_MOJIBAKE_REACH]) for p in pieces}
         inert = [_is_plain(name) or self._survives_cleaning(name, contexts) for name in names]
         names_by_glue: dict[tuple[str, str], list[list[int]]] = {}
-        groups = []
+        groups: list[_Group] = []
         for literal in pieces:
             if len(literal) != 2 or not _is_plain("".join(literal)):
                 groups.append(([], [self._text(name.join(literal)) for name in names], []))
@@ -114,7 +116,7 @@ class PromptTokenizer:
             and not any(is_bad(before + name + after) for before, after in contexts)
         )
 
-    def _join(self, groups: list[tuple[list[int], list[list[int]], list[int]]]) -> Tokens:
+    def _join(self, groups: list[_Group]) -> Tokens:
         """Rows of start + head + middle + tail + end, for each middle of each group."""
         room = self.context - 2
         padded = {id(middles): middles for _, middles, _ in groups}

@@ -11,7 +11,7 @@ from open_clip.modified_resnet import ModifiedResNet
 from open_clip.transformer import VisionTransformer
 from torch import Tensor, nn
 
-from prefer_fast.encoders.blocks import Linear, Norm, PooledTransformer
+from prefer_fast.encoders.blocks import Linear, Norm, PooledTransformer, uses_onednn
 from prefer_fast.encoders.resnet import FoldedResNet
 
 
@@ -21,10 +21,14 @@ class ClassTokenViT:
     def __init__(self, visual: Any, device: torch.device, dtype: torch.dtype) -> None:
         self.dtype = dtype
         self.patch = visual.patch_size
-        self.embed = Linear(visual.conv1.weight.flatten(1), None, device, dtype)
-        self.class_token = visual.class_embedding.to(device, dtype)
-        self.positions = visual.positional_embedding.to(device, dtype)
-        self.norm = Norm(visual.ln_pre, device, dtype)
+        # Rounding the pixels to bfloat16 would cost more accuracy than all the blocks together.
+        self.pixel_dtype = torch.float32 if dtype == torch.bfloat16 else dtype
+        self.embed = Linear(visual.conv1.weight.flatten(1), None, device, self.pixel_dtype)
+        self.class_token = visual.class_embedding.to(device, self.pixel_dtype)
+        self.positions = visual.positional_embedding.to(device, self.pixel_dtype)
+        self.norm = Norm(visual.ln_pre, device, self.pixel_dtype)
+        by_products = dtype == torch.bfloat16 and uses_onednn(device, dtype)
+        self.attend = _attend_by_products if by_products else _attend
         self.transformer = PooledTransformer(
             visual.transformer, visual.ln_post, visual.proj, device, dtype
         )
@@ -41,18 +45,29 @@ class ClassTokenViT:
 
     def __call__(self, pixels: Tensor) -> Tensor:
         images, (height, width) = len(pixels), self.patch
-        patches = pixels.to(self.dtype).unfold(2, height, height).unfold(3, width, width)
+        patches = pixels.to(self.pixel_dtype).unfold(2, height, height).unfold(3, width, width)
         patches = patches.permute(0, 2, 3, 1, 4, 5).reshape(-1, 3 * height * width)
         x = self.embed(patches).unflatten(0, (images, -1))
         x = torch.cat([self.class_token.expand(images, 1, -1), x], 1) + self.positions
         class_rows = torch.arange(images, device=x.device) * x.shape[1]
-        return self.transformer(self.norm(x.flatten(0, 1)), partial(_attend, images), class_rows)
+        x = self.norm(x.flatten(0, 1)).to(self.dtype)
+        return self.transformer(x, partial(self.attend, images), class_rows)
 
 
 def _attend(images: int, qkv: Tensor) -> Tensor:
     queries, keys, values = qkv.unflatten(0, (images, -1)).permute(2, 0, 3, 1, 4)
     attended = nnf.scaled_dot_product_attention(queries, keys, values)
     return attended.transpose(1, 2).reshape(len(qkv), -1)
+
+
+def _attend_by_products(images: int, qkv: Tensor) -> Tensor:
+    """In bfloat16 on a CPU, twice as fast as torch's fused attention."""
+    attended = qkv.new_empty(images, len(qkv) // images, *qkv.shape[2:])
+    for out, tokens in zip(attended, qkv.unflatten(0, (images, -1)), strict=True):
+        queries, keys, values = tokens.permute(1, 2, 0, 3).contiguous()
+        weights = (queries.mul_(queries.shape[-1] ** -0.5) @ keys.mT).softmax(-1)
+        out.copy_((weights @ values).transpose(0, 1))
+    return attended.view(len(qkv), -1)
 
 
 def image_tower(model: Any, device: torch.device, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:

@@ -1,0 +1,168 @@
+import open_clip
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+from skimage import data
+
+import prefer_fast as pf
+from prefer_fast.encoders import blocks, resnet, vision
+from prefer_fast.encoders.loading import exact_name
+from prefer_fast.encoders.prefix_tree import TREE_SIZES, TreeSize, prefix_trees
+from prefer_fast.encoders.text import PaddedTextTower, TreeTextTower
+from tests.engine.conftest import save_model, tiny_clip
+
+LABELS = ["dog", "dog", "hot dog", "jack-o'-lantern!", "café", "猫", "R&amp;B", "very long " * 50]
+TEMPLATES = ["a photo of a {}", "a photo of a {} at night", "a sketch of the {}."]
+PROMPTS = [template.format(label) for label in LABELS for template in TEMPLATES]
+PHOTOS = [Image.fromarray(data.chelsea()), Image.fromarray(data.coffee()[:, :200])]
+
+
+def assert_matches(encoder, model, tokenizer, preprocess, tolerance=1e-5):
+    with torch.no_grad():
+        text = model.encode_text(tokenizer(PROMPTS), normalize=True)
+        images = model.encode_image(torch.stack([*map(preprocess, PHOTOS)]), normalize=True)
+    close = {"atol": tolerance, "rtol": 0, "check_device": False}
+    ours = encoder.embed_templates(LABELS, TEMPLATES).flatten(0, 1)
+    torch.testing.assert_close(ours, text, **close)
+    if encoder.device.type == "cuda":
+        close["atol"] = max(tolerance, 1e-3)  # cuDNN's float32 convolutions are TF32
+    torch.testing.assert_close(encoder.embed_images(PHOTOS).embeddings, images, **close)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "tower"),
+    [
+        ("ViT-B-16", ("ViT-B-16-quickgelu", "openai"), TreeTextTower),
+        ("RN50", ("RN50-quickgelu", "openai"), TreeTextTower),
+        ("hf-hub:timm/ViT-B-16-SigLIP", ("hf-hub:timm/ViT-B-16-SigLIP",), PaddedTextTower),
+    ],
+)
+def test_real_weights_give_open_clips_embeddings_and_probabilities(ours, theirs, tower):
+    encoder = pf.Encoder(ours, precision="float32")
+    model, preprocess = open_clip.create_model_from_pretrained(*theirs)
+    assert type(encoder.text) is tower
+    tokenizer = getattr(encoder.text, "tokenizer", open_clip.SimpleTokenizer())
+    assert_matches(encoder, model.eval(), tokenizer, preprocess)
+    assert encoder.text.tokenize_templates(LABELS, TEMPLATES).cut == len(TEMPLATES)
+
+    names = ["cat", "cup of coffee"]
+    with torch.no_grad():
+        texts = tokenizer([f"a photo of a {name}" for name in names])
+        logits, _ = model.get_logits(torch.stack([*map(preprocess, PHOTOS)]), texts)
+    expected = logits.softmax(1) if model.logit_bias is None else logits.sigmoid()
+    found = pf.Classifier.build(names, encoder, method="zero-shot").predict(PHOTOS)
+    assert found.labels == [names, names[::-1]]
+    torch.testing.assert_close(found.logits, logits.gather(1, found.indices), atol=0.02, rtol=0)
+    expected = expected.gather(1, found.indices)
+    torch.testing.assert_close(found.probabilities, expected, atol=0, rtol=0.03)
+
+
+@pytest.mark.parametrize("name", ["ViT-B-16", "RN50"])
+def test_default_precision_keeps_float32s_answers(name, shared_data):
+    exact = pf.Encoder(name, precision="float32")
+    labels = shared_data / "labels/domainnet_345.txt"
+    classifier = pf.Classifier.build(labels, exact, method="zero-shot")
+    images = shared_data / "images/PACS"
+    expected = classifier.predict(images, k=1).indices
+    found = pf.Classifier(classifier.contents).predict(images, k=1).indices
+    assert (found == expected).float().mean() >= 0.99
+
+
+@pytest.mark.parametrize("onednn", [True, False])
+@pytest.mark.parametrize(
+    ("changes", "tower"),
+    [
+        ({}, TreeTextTower),
+        ({"quick_gelu": False, "kind": open_clip.CustomTextCLIP}, TreeTextTower),
+        ({"vision": {"layers": (1, 2, 1, 1), "width": 8, "image_size": 64}}, TreeTextTower),
+        ({"text": {"no_causal_mask": True}, "vision": {"pool_type": "avg"}}, PaddedTextTower),
+        ({"text": {"pool_type": "last"}, "vision": {"no_ln_pre": True}}, PaddedTextTower),
+        ({"text": {"ls_init_value": 0.5}, "vision": {"qk_norm": True}}, PaddedTextTower),
+    ],
+)
+def test_each_kind_of_tower_gives_open_clips_embeddings(changes, tower, onednn, monkeypatch):
+    if not onednn:  # the operations that a GPU runs
+        for module in (blocks, resnet, vision):
+            monkeypatch.setattr(module, "uses_onednn", lambda *_: False)
+    model = tiny_clip(**changes)
+    preprocess = open_clip.image_transform(model.visual.image_size, is_train=False)
+    for precision, tolerance in (("float32", 1e-5), ("float16", 3e-3), ("bfloat16", 3e-2)):
+        encoder = pf.Encoder(model, precision=precision)
+        assert type(encoder.text) is tower
+        assert_matches(encoder, model, open_clip.SimpleTokenizer(), preprocess, tolerance)
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(
+    st.lists(st.lists(st.integers(0, 2), max_size=20), min_size=1, max_size=30),
+    st.sampled_from([TreeSize(1, 32, 32), TreeSize(40, 16, 16), *TREE_SIZES.values()]),
+)
+def test_a_tree_attends_as_each_prompt_would_alone(bodies, size):
+    prompts = [torch.tensor([3, *body, 4]) for body in bodies]
+    ids = torch.nn.utils.rnn.pad_sequence(prompts, batch_first=True)
+    states = torch.randn(5, 22, 3, 1, 4, generator=torch.Generator().manual_seed(0))
+    found, computed = torch.full((len(prompts), 4), torch.nan), 0
+    for rows, tree in prefix_trees(ids, torch.tensor([*map(len, prompts)]), size, torch.float32):
+        found[rows] = tree.attend(states[tree.ids, tree.positions])[tree.ends]
+        computed += int(tree.ends.max()) + 1
+    for prompt, attended in zip(prompts, found, strict=True):
+        query, keys, values = states[prompt, torch.arange(len(prompt)), :, 0].double().unbind(1)
+        expected = (keys @ query[-1] / 2).softmax(0) @ values
+        torch.testing.assert_close(attended, expected.float())
+    if size.nodes > 1000:
+        prefixes = {tuple(p[: n + 1].tolist()) for p in prompts for n in range(len(p))}
+        assert computed == len(prefixes)
+
+
+@pytest.mark.parametrize(
+    ("given", "exact"),
+    [
+        ("ViT-B-16", "ViT-B-16-quickgelu/openai"),
+        ("ViT-B/16", "ViT-B-16-quickgelu/openai"),
+        ("RN50/cc12m", "RN50-quickgelu/cc12m"),
+        ("ViT-B-16/laion2b_s34b_b88k", "ViT-B-16/laion2b_s34b_b88k"),
+        ("ViT-B-16-SigLIP", "ViT-B-16-SigLIP/webli"),
+    ],
+)
+def test_a_name_resolves_to_weights_and_their_activation(given, exact):
+    assert exact_name(given) == exact_name(exact) == exact
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        ("ViT-B-17", "unknown model 'ViT-B-17'.*did you mean"),
+        ("", "unknown model"),
+        ("ViT-B-16/nothing", "no weights 'nothing'.*openai"),
+        (torch.nn.Linear(2, 2), "not an image-text CLIP model"),
+        (7, "must be a name"),
+    ],
+)
+def test_an_unknown_model_is_refused(model, cause):
+    with pytest.raises(pf.PreferError, match=cause):
+        pf.Encoder(model)
+
+
+def test_a_folder_without_weights_never_gives_a_random_model(tmp_path):
+    (save_model(tmp_path, 0) / "open_clip_model.safetensors").unlink()
+    with pytest.raises(pf.PreferError, match="cannot load model"):
+        pf.Encoder(tmp_path)
+
+
+def test_the_callers_model_is_left_as_it_was():
+    model = tiny_clip(vision={"layers": (1, 1, 1, 1), "width": 8}).requires_grad_()
+    expected = pf.Encoder(model).embed_images(PHOTOS).embeddings
+    found = pf.Encoder(model.train()).embed_images(PHOTOS).embeddings
+    assert torch.equal(found, expected)
+    assert model.training
+    assert model.logit_scale.requires_grad
+
+
+def test_the_callers_autocast_does_not_reach_the_towers():
+    encoder = pf.Encoder(tiny_clip(), precision="float32")
+    expected = encoder.embed_texts(PROMPTS), encoder.embed_images(PHOTOS).embeddings
+    with torch.autocast(encoder.device.type):
+        found = encoder.embed_texts(PROMPTS), encoder.embed_images(PHOTOS).embeddings
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)

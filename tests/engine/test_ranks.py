@@ -1,0 +1,119 @@
+"""Two real processes, joined by gloo on loopback."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import prefer_fast as pf
+from tests.engine.conftest import many_labels
+
+# Importing takes longer than the work, so each rank runs several commands.
+COMMANDS = """
+import json, sys
+from prefer_fast.cli import main
+for arguments in json.loads(sys.argv[1]):
+    sys.argv[1:] = arguments
+    try:
+        main()
+    except SystemExit as stop:
+        assert stop.code in (None, 1), stop.code
+"""
+KILLED_AFTER_A_STEP = """
+import os, signal
+from prefer_fast import checkpoints
+write, seen = checkpoints.write_record, []
+def write_or_die(*arguments):
+    if seen and os.environ["RANK"] == "1":
+        os.kill(os.getpid(), signal.SIGKILL)
+    seen.append(write(*arguments))
+checkpoints.write_record = write_or_die
+import prefer_fast.__main__
+"""
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return str(server.getsockname()[1])
+
+
+def test_two_ranks_give_one_processs_results(run, model_folder, pictures, tmp_path):
+    (tmp_path / "labels.txt").write_text("\n".join(many_labels(599) + many_labels(1)))
+
+    def commands(folder):
+        folder.mkdir()
+        classify = "classify", pictures, "--classifier", folder / "c", "--top-k", 400, "-o"
+        return [
+            [*map(str, arguments), "--device=cpu", "--precision=float32"]
+            for arguments in (
+                ("build", tmp_path / "labels.txt", "-o", folder / "c", "--model", model_folder),
+                (*classify, folder / "images.jsonl"),
+                (*classify, folder / "classes.jsonl", "--split", "classes"),
+                ("embed", pictures, "-o", folder / "e.npy", "--model", model_folder),
+            )
+        ]
+
+    one, two = tmp_path / "one", tmp_path / "two"
+    for arguments in commands(one):
+        run(*arguments)
+    (tmp_path / "commands.py").write_text(COMMANDS)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    script = [tmp_path / "commands.py", json.dumps(commands(two))]
+    subprocess.run(torchrun + address + script, env=os.environ | LOOPBACK, check=True, timeout=300)
+
+    assert sorted(path.name for path in two.iterdir()) == sorted(p.name for p in one.iterdir())
+    matrices = (pf.Classifier.load(folder / "c").matrix() for folder in (one, two))
+    torch.testing.assert_close(*matrices, atol=1e-4, rtol=0)
+    np.testing.assert_allclose(np.load(two / "e.npy"), np.load(one / "e.npy"), atol=1e-5)
+    expected = [json.loads(line) for line in (one / "images.jsonl").read_text().splitlines()]
+    for name in ("images.jsonl", "classes.jsonl"):
+        found = map(json.loads, (two / name).read_text().splitlines())
+        for row, single in zip(found, expected, strict=True):
+            assert (row["path"], row.get("error")) == (single["path"], single.get("error"))
+            assert row.get("ids", [])[:3] == single.get("ids", [])[:3]
+            probabilities = pytest.approx(single.get("probabilities", []), rel=1e-3)
+            assert row.get("probabilities", []) == probabilities
+
+
+def test_a_dead_rank_stops_the_job_and_the_next_run_resumes_it(run, model_folder, tmp_path):
+    labels, output = many_labels(1100), tmp_path / "c"
+    (tmp_path / "labels.txt").write_text("\n".join(labels))
+    build = [
+        "build",
+        tmp_path / "labels.txt",
+        "-o",
+        output,
+        "--model",
+        model_folder,
+        "--device=cpu",
+    ]
+    # Started by hand, as on two machines, where no torchrun sees both ranks and stops them.
+    team = {"TORCHELASTIC_RUN_ID": "test", "WORLD_SIZE": "2", "OMP_NUM_THREADS": "1", **LOOPBACK}
+    team |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    leader, victim = (
+        subprocess.Popen(
+            [sys.executable, "-c", KILLED_AFTER_A_STEP, *build],
+            env=os.environ | team | {"RANK": rank},
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for rank in "01"
+    )
+    victim.communicate(timeout=200)
+    message = leader.communicate(timeout=100)[1]
+    assert (victim.returncode, leader.returncode) == (-9, 2)
+    assert "error: rank 0 lost another rank" in message
+    assert not output.exists()
+    assert len(list(tmp_path.glob("c.resume/*.step"))) == 3
+
+    assert run(*build).status == 0
+    expected = pf.Classifier.build(labels, model_folder, device="cpu").matrix()
+    found = pf.Classifier.load(output, device="cpu").matrix()
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)

@@ -1,0 +1,143 @@
+import shutil
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from safetensors.torch import save_file
+
+import prefer_fast as pf
+from prefer_fast import container, storage
+from tests.engine.conftest import ANIMALS, many_labels, save_model, tiny_clip
+
+quick = settings(
+    max_examples=300,
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
+
+
+def assert_same(found, expected):
+    for part in ("vocabulary", "model", "rule", "templates"):
+        assert getattr(found.contents, part) == getattr(expected.contents, part)
+    assert torch.equal(found.matrix(), expected.matrix().to(found.device))
+    assert torch.equal(found.counts, expected.counts)
+
+
+@pytest.mark.parametrize("weights", ["float16", "bfloat16", "float32", "int8"])
+@pytest.mark.parametrize("options", [{}, {"keep": 0.5}, {"keep": 2}, {"method": "zero-shot"}])
+def test_a_saved_classifier_loads_the_same(encoder, tmp_path, weights, options):
+    labels = {"1": "NA", "n2": 'a "b",\nc', "007": "猫"}
+    built = pf.Classifier.build(labels, encoder, weights=weights, **options)
+    built.save(tmp_path / "c")
+    assert_same(pf.Classifier.load(tmp_path / "c"), built)
+
+
+def test_the_file_shrinks_with_the_mask(encoder, tmp_path):
+    sizes = []
+    for keep in (1.0, 0.5, 0.25, 2):
+        pf.Classifier.build(many_labels(60), encoder, keep=keep).save(tmp_path / "c")
+        sizes.append((tmp_path / "c").stat().st_size)
+    assert all(larger - smaller > 500 for larger, smaller in pairwise(sizes))
+
+
+@pytest.mark.parametrize(
+    ("name", "weights"),
+    [
+        ("dense", [[0.5, -0.25] * 8, [-0.5, 0.25] * 8]),
+        ("bitmap", [[0.5, 0] * 8, [0, -0.25] * 8]),
+        ("sparse-int8", [[0] * 15 + [127 / 256], [-127 / 512] + [0] * 15]),
+    ],
+)
+def test_files_of_format_version_1_still_open(name, weights):
+    """These files are never written again: they stand for what users have stored."""
+    loaded = pf.Classifier.load(Path(__file__).parent / "version1" / f"{name}.safetensors")
+    assert (loaded.labels, loaded.ids, loaded.method) == (["dog", "café"], ["a", "b"], "stable")
+    assert (loaded.model.name, loaded.model.scale) == ("ViT-B-16-quickgelu/openai", 100.0)
+    assert loaded.contents.templates == ["a sketch of a {}"]
+    assert torch.equal(loaded.matrix().cpu(), torch.tensor(weights).T + 0.125)
+
+
+@quick
+@given(st.data())
+def test_a_cut_or_damaged_file_is_refused_or_unchanged(classifier, saved, data):
+    content = bytearray(saved.read_bytes())
+    at = data.draw(st.integers(0, len(content) - 1))
+    damage = data.draw(st.sampled_from(["cut", "flip", "insert", "append"]))
+    if damage == "flip":
+        content[at] ^= 1 << data.draw(st.integers(0, 7))
+    else:
+        spoiled = {"cut": b"", "insert": b"7" + content[at:], "append": content[at:] + b"7"}
+        content[at:] = spoiled[damage]
+    damaged = saved.with_name("damaged")
+    damaged.write_bytes(content)
+    try:
+        loaded = pf.Classifier.load(damaged)
+    except pf.PreferError:
+        return
+    assert damage == "flip"
+    assert_same(loaded, classifier)
+
+
+def test_a_newer_file_says_so(classifier, saved):
+    newer = storage.FORMAT._replace(version=2)
+    container.write_record(saved, newer, storage.to_record(classifier.contents))
+    with pytest.raises(pf.PreferError, match=r"newer format version 2.*upgrade"):
+        pf.Classifier.load(saved)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda r: r.notes["model"].update(channels=10**9), "the limit is 8,192"),
+        (lambda r: r.notes["rule"].update(method="magic"), "method must be"),
+        (lambda r: r.tensors.update(counts=torch.zeros(3)), "differ in size"),
+        (lambda r: r.tensors.update(bitmap=torch.zeros(1), kept=torch.zeros(1)), "bitmap"),
+        (lambda r: r.tensors.pop("centre"), "centre"),
+    ],
+)
+def test_a_file_at_odds_with_itself_is_refused(classifier, saved, spoil, cause):
+    record = storage.to_record(classifier.contents)
+    spoil(record)
+    container.write_record(saved, storage.FORMAT, record)
+    with pytest.raises(pf.PreferError, match=cause):
+        pf.Classifier.load(saved)
+
+
+def test_another_programs_file_is_refused(saved):
+    save_file({"weight": torch.ones(2)}, saved)
+    with pytest.raises(pf.PreferError, match="not a prefer-fast classifier"):
+        pf.Classifier.load(saved)
+
+
+def test_a_failed_save_leaves_the_old_file_and_nothing_else(classifier, saved, monkeypatch):
+    def fill_disk(_tensors, path, _metadata):
+        Path(path).write_bytes(b"half")
+        raise OSError("no space left")
+
+    before = saved.read_bytes()
+    monkeypatch.setattr(container, "save_file", fill_disk)
+    with pytest.raises(OSError, match="no space"):
+        classifier.save(saved)
+    assert (saved.read_bytes(), list(saved.parent.iterdir())) == (before, [saved])
+
+
+def test_a_loaded_classifier_outlives_its_file(classifier, saved):
+    loaded = pf.Classifier.load(saved)
+    saved.write_bytes(bytes(saved.stat().st_size))
+    assert_same(loaded, classifier)
+
+
+def test_only_the_model_it_was_built_with_is_accepted(saved, model_folder, pictures, tmp_path):
+    picture, moved = pictures / "000.png", shutil.copytree(model_folder, tmp_path / "moved")
+    expected = pf.Classifier.load(saved).predict(picture).labels
+    assert pf.Classifier.load(saved, model=moved).predict(picture).labels == expected
+    assert pf.Classifier.load(saved, model=tiny_clip().half()).predict(picture).errors == [None]
+    with pytest.raises(pf.PreferError, match="does not have the weights"):
+        pf.Classifier.load(saved, model=save_model(moved, seed=1)).predict(picture)
+    pf.Classifier.build(ANIMALS, tiny_clip()).save(saved)
+    with pytest.raises(pf.PreferError, match="has no name"):
+        pf.Classifier.load(saved).predict(picture)
