@@ -95,19 +95,22 @@ def streaming_tile(problem: Problem, writes_logits: bool) -> Tile:
         table = INT8
     else:
         table = HOPPER if is_hopper(problem.device) else AMPERE
-    # The tallest tiles have no registers to spare for writing themselves out.
-    rows = min(problem.batch, 64) if writes_logits else problem.batch
-    return next((tile for tile in table if rows <= tile.rows), table[-1])
+    if writes_logits and not problem.slots:
+        # A tile needs registers to write itself out, and the tallest have none to spare.
+        table = tuple(t._replace(resident=min(t.resident, 2)) for t in table if t.rows <= 64)
+    return next((tile for tile in table if problem.batch <= tile.rows), table[-1])
 
 
 def wide_tile(problem: Problem, columns: int, crowded: bool) -> Tile:
     """For the kernels that hold `columns` classes of a few images at once.
 
-    Where the programs are many, they give up registers to be `crowded` 16 warps to a processor.
+    Programs that are many are `crowded` several to a processor; a few each take one whole.
     """
-    warps = 8 if columns > 128 else 4
     plain = not (problem.masked or _is_heavy(problem))
-    resident = (16 if crowded and plain else 8) // warps
+    if crowded and plain:
+        warps, resident = 4, 2 if columns > 128 else 3
+    else:
+        warps, resident = 8 if columns > 128 else 4, 1
     if problem.slots:
         return Tile(1, columns, 8, warps, 1, resident)
     step = 4096 if _is_heavy(problem) else 16384 if plain else 8192

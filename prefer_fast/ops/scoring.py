@@ -62,7 +62,8 @@ def masked_topk(
 def _checked_scale(scale: object) -> float:
     number = scale.item() if isinstance(scale, Tensor) and scale.numel() == 1 else scale
     if not isinstance(number, Real) or not 0 < float(number) < inf:
-        raise PreferError(f"scale must be a positive, finite number; got {number!r:.40}")
+        got = number if isinstance(number, Real) else type(number).__name__
+        raise PreferError(f"scale must be a positive, finite number; got {got}")
     return float(number)
 
 

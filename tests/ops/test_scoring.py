@@ -27,6 +27,7 @@ SHAPES = [
     (2, 1500, 1152, 5),
     (1, 3001, 64, 100),
     (18, 2100, 40, 3),
+    (65, 520, 96, 2),
     (1, 5000, 24, 20),
     (2, 300, 1280, 129),
 ]
@@ -87,7 +88,7 @@ def test_a_batch_in_several_chunks(monkeypatch):
     topk = pytest.importorskip("prefer_kernels.topk")
     monkeypatch.setattr(topk, "WORKSPACE_BYTES", 1024)
     monkeypatch.setattr(topk, "plan_topk", topk.plan_topk.__wrapped__)
-    images, weights = unit(131, 8), unit(600, 8, dtype=torch.float16, seed=1)
+    images, weights = unit(131, 80), unit(700, 80, dtype=torch.float16, seed=1)
     answer = masked_topk(images, weights, k=1, backend="triton")
     assert_topk(answer, exact_logits(images, weights), 1)
 

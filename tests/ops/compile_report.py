@@ -1,0 +1,162 @@
+"""Compile every kernel configuration for one architecture, and print what came out as JSON.
+
+    python -m tests.ops.compile_report 90
+
+The calls go through the launchers, so the kernels are specialised exactly as on a card.
+"""
+
+import json
+import re
+import sys
+from itertools import product
+
+import torch
+
+import prefer_kernels as kernels
+from prefer_kernels import channels, logits, moments, topk
+from tests.ops import offline
+
+HALF, BRAIN, SINGLE, BYTE = torch.float16, torch.bfloat16, torch.float32, torch.int8
+MILLION = 1_000_000
+FUNCTIONS = (
+    topk.small_kernel,
+    topk.scan_kernel,
+    topk.finish_kernel,
+    logits.logits_kernel,
+    moments.scores_kernel,
+    moments.ensemble_kernel,
+    channels.select_kernel,
+)
+# One kind of weights for each table of tiles.
+KINDS = [
+    {},
+    {"stored": BYTE},
+    {"masked": True},
+    {"stored": SINGLE},
+    {"width": 515},
+    {"slots": 51},
+    {"slots": 51, "stored": SINGLE},
+]
+
+
+def empty(*shape, dtype):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def operands(batch, classes, width=512, stored=HALF, image=SINGLE, slots=0, masked=False):
+    shape = (slots, classes) if slots else (classes, width)
+    return empty(batch, width, dtype=image), (
+        empty(*shape, dtype=stored),
+        empty(*shape, dtype=torch.int16) if slots else None,
+        empty(classes, dtype=SINGLE) if stored == BYTE else None,
+        empty(classes, width, dtype=torch.bool) if masked else None,
+    )
+
+
+def run_topk(batch, classes, k=5, **kind):
+    kernels.masked_topk(*operands(batch, classes, **kind), k, 100.0)
+
+
+def run_scoring():
+    for kind in KINDS:
+        for batch in (1, 8, 16, 64, 256):
+            run_topk(batch, MILLION, **kind)
+            kernels.masked_logits(*operands(batch, 1000, **kind), SINGLE)
+        for batch in (1, 256):
+            run_topk(batch, 600, **kind)  # the logits are kept
+        run_topk(4096, 100_000, **kind)  # smaller groups
+        run_topk(16, 345, **kind)
+    for batch, stored in product((1, 64, 256), (HALF, BRAIN)):
+        run_topk(batch, 100_001, width=768, stored=stored, image=stored)
+    for classes, k in [(1, 1), (7, 5), (128, 16), (200, 5)]:
+        run_topk(1, classes, k)
+    for k in (16, 32, 64, 100):
+        run_topk(256, 21_841, k)
+    for batch in (1, 256):
+        run_topk(batch, MILLION, 100)
+    run_topk(16, 100_001, slots=7, stored=BYTE, masked=True)
+
+
+def run_selection():
+    for width, dtype in [(512, HALF), (768, SINGLE), (1280, BRAIN), (77, HALF)]:
+        text, domains = empty(9, width, dtype=dtype), empty(9, 30, width, dtype=dtype)
+        kernels.select_by_scores(text, domains, "combined", None)
+        (ensembles, errors, centre), _ = kernels.ensemble(text, domains, True)
+        kernels.select(ensembles, errors, centre, None, dtype)
+    text, domains = empty(1, 512, dtype=SINGLE), empty(1, 1, 512, dtype=SINGLE)
+    for score in ("combined", "similarity", "variance"):
+        kernels.scores(text, domains, score)
+    kernels.ensemble(text, domains, False)
+    for centre, budget in [(text[0], 1), (None, None), (None, empty(1, dtype=torch.int64))]:
+        kernels.select(text, text, centre, budget, SINGLE)
+
+
+def describe(kernel):
+    ptx, ir = kernel.asm["ptx"], kernel.asm["ttgir"]
+    registers, stack = offline.resources(kernel)
+    names = kernel.src.fn.arg_names
+    constants = {names[path[0]]: value for path, value in kernel.src.constants.items()}
+    return {
+        "name": kernel.name,
+        "types": {name: kind for name, kind in kernel.src.signature.items() if "*" in kind},
+        "constants": constants,
+        "warps": kernel.metadata.num_warps,
+        "stages": kernel.metadata.num_stages,
+        "registers": registers,
+        "stack": stack,
+        "shared": kernel.metadata.shared,
+        "mma": "mma.sync" in ptx,
+        "wgmma": "wgmma.mma_async" in ptx,
+        "pipelined": "async_copy_global_to_local" in ir,
+        "wide_loads": bool(re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.cg", ptx)),
+        "atomics": bool(re.search(r"\b(atom|red)\.", ptx)),
+    }
+
+
+def compiles_for_new_batch_sizes(driver):
+    """The kernels that batches of 1 to 1,000 need between them."""
+    driver.launches.clear()
+    for batch in range(1, 1001):
+        run_topk(batch, MILLION)
+    return len({launch.hash for launch in driver.launches})
+
+
+def direct_launches_match_the_jit(driver):
+    """A second call skips the JIT. It must launch the same kernels with the same arguments."""
+    topk.plan_topk.cache_clear()
+    images, weights = operands(16, MILLION)
+    shifted = empty(16 * 512 + 1, dtype=SINGLE)[1:].view(16, 512)
+    rounds = []
+    for _ in range(2):
+        driver.launches.clear()
+        for batch in (images, shifted):
+            kernels.masked_topk(batch, weights, 5, 100.0)
+        rounds.append(
+            [
+                (launch.hash, launch.grid, launch.stream, *map(address, launch.arguments))
+                for launch in driver.launches
+            ]
+        )
+    skipped_jit = not any(torch.is_tensor(value) for value in driver.launches[0].arguments)
+    return skipped_jit and rounds[0] == rounds[1] and len({call[0] for call in rounds[0]}) == 4
+
+
+def address(value):
+    return value.data_ptr() if torch.is_tensor(value) else value
+
+
+def main(capability):
+    driver = offline.OfflineDriver(capability).install()
+    run_scoring()
+    run_selection()
+    compiled = offline.compiled_kernels(*FUNCTIONS).values()
+    report = {
+        "kernels": [describe(kernel) for kernel in compiled],
+        "batch_compiles": compiles_for_new_batch_sizes(driver),
+        "direct_launches_match": direct_launches_match_the_jit(driver),
+    }
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
