@@ -34,6 +34,8 @@ class Listing(NamedTuple):
 
 def list_images(data: Path, split: Split) -> Listing:
     """The images under a folder, or those that its list files name, or those of one list file."""
+    if data.is_file() and data.suffix.lower() != ".txt":
+        raise PreferError(f"{data} is not a folder, a .txt list of images or an embeddings file")
     data = data.resolve()
     lists = [data] if data.is_file() else _list_files(data, split)
     if not lists:

@@ -155,6 +155,7 @@ def test_names_stay_text(run, arrays, tmp_path):
         ({"embeddings": np.ones((300, 5))}, [], "has 5 channels"),
         ({"embeddings": np.full((300, 48), np.nan)}, [], "zero or not finite"),
         ({}, ["missing"], "no such file"),
+        ({}, [__file__], "is not a folder"),
         ({}, ["--analysis", "figure9"], "analysis"),
         ({}, ["--method", "best"], "method must be one of"),
         ({}, ["--method", "ensemble", "--keep", "3"], "keep applies"),
