@@ -6,13 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 
 import torch
-import xxhash
 from torch import Tensor
 
 from prefer_fast import ops
 from prefer_fast.checkpoints import replay
 from prefer_fast.choices import Backend
-from prefer_fast.container import Record
+from prefer_fast.container import Record, content_hash
 from prefer_fast.descriptions import Descriptions
 from prefer_fast.encoders import Encoder
 from prefer_fast.files import PathLike
@@ -39,8 +38,8 @@ class Builder:
         self.rule.budget(self.encoder.identity.channels)
         chunks = descriptions.chunks(self.encoder.device)
         if team.size > 1:
-            names = xxhash.xxh3_128_hexdigest("\0".join(vocabulary.names).encode())
-            team.agree("their labels or settings", (names, chunks[0], self._settings()))
+            texts = vocabulary.names, descriptions.templates, descriptions.sentences
+            team.agree("their labels or settings", content_hash([texts, self._settings()]))
         summaries, mean = self._summarise_share(descriptions, chunks)
         if centre is None:
             # The paper masks the embeddings as they are. For the unmasked methods a centre
@@ -59,7 +58,7 @@ class Builder:
         )
 
     def _settings(self) -> list[object]:
-        return [self.encoder.identity.fingerprint, str(self.encoder.text_dtype), asdict(self.rule)]
+        return [self.encoder.digest, asdict(self.rule), str(self.dtype)]
 
     def _summarise_share(
         self, descriptions: Descriptions, chunks: list[range]
@@ -71,7 +70,7 @@ class Builder:
             for tensors, notes in replay(
                 self.team.share(chunks),
                 lambda missing: self._summarise(descriptions, missing),
-                lambda chunk: [self.encoder.name, self._settings(), descriptions.content(chunk)],
+                lambda chunk: [self._settings(), descriptions.content(chunk)],
                 self.checkpoints if len(chunks) > 1 else None,
             ):
                 summaries.append(tensors)

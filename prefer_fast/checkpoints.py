@@ -1,15 +1,12 @@
 """Finished steps of a long job, kept on disk so that a killed run need not repeat them."""
 
-import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-import xxhash
-
 from prefer_fast import limits
-from prefer_fast.container import Format, Record, read_record, write_record
+from prefer_fast.container import Format, Record, content_hash, read_record, write_record
 from prefer_fast.files import PathLike, check_writable, is_stream
 from prefer_fast.team import Team
 
@@ -33,8 +30,7 @@ def replay(
         yield from compute(steps)
         return
     Path(folder).mkdir(parents=True, exist_ok=True)
-    hashes = (xxhash.xxh3_128_hexdigest(json.dumps(inputs(step)).encode()) for step in steps)
-    paths = [Path(folder, f"{name}.step") for name in hashes]
+    paths = [Path(folder, f"{content_hash(inputs(step))}.step") for step in steps]
     done = [path.exists() for path in paths]
     fresh = compute([step for step, stored in zip(steps, done, strict=True) if not stored])
     for path, stored in zip(paths, done, strict=True):

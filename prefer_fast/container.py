@@ -38,6 +38,11 @@ def tensor_json(tensor: Tensor) -> Any:
     return json.loads(tensor.numpy().tobytes())
 
 
+def content_hash(value: object) -> str:
+    """A hash of anything that JSON can hold."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(value).encode())
+
+
 def checksum(tensors: dict[str, Tensor], header: str) -> str:
     digest = xxhash.xxh3_128(header.encode())
     for name, tensor in sorted(tensors.items()):

@@ -6,12 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-import xxhash
-
 from prefer_fast import storage
 from prefer_fast.checkpoints import replay
 from prefer_fast.classifier import Classifier
-from prefer_fast.container import Record, checksum
+from prefer_fast.container import Record, checksum, content_hash
 from prefer_fast.embeddings import EmbeddingsFile
 from prefer_fast.encoders import Encoder, ImageBatch
 from prefer_fast.head import SplitHead
@@ -58,12 +56,11 @@ def image_source(paths: Sequence[str], encoder: Encoder) -> Source:
     def files(step: range) -> Sequence[str]:
         return paths[step.start : step.stop]
 
-    settings = encoder.name, encoder.identity.fingerprint, str(encoder.image_dtype)
     return Source(
         steps=encoder.groups_of(range(len(paths))),
         name=paths.__getitem__,
         embed=lambda steps: encoder.embed_groups([files(step) for step in steps]),
-        inputs=lambda step: [settings, [(path, _version_of(path)) for path in files(step)]],
+        inputs=lambda step: [encoder.digest, [(path, _version_of(path)) for path in files(step)]],
     )
 
 
@@ -85,14 +82,13 @@ def _run(
     checkpoints: Path | None,
 ) -> Iterator[Record]:
     if team.size > 1:
-        names = "\0".join(map(source.name, range(source.images))).encode(errors="surrogatepass")
-        job = xxhash.xxh3_128_hexdigest(names), source.steps[:1], settings
-        team.agree("their images or settings", job)
+        names = content_hash(list(map(source.name, range(source.images))))
+        team.agree("their images or settings", (names, source.steps[:1], settings))
     own = replay(
         team.share(source.steps),
         lambda steps: map(finish, source.embed(steps)),
         lambda step: [settings, source.inputs(step)],
-        checkpoints if len(source.steps) > 1 else None,
+        checkpoints,
     )
     return team.in_order(own, len(source.steps))
 
@@ -136,4 +132,4 @@ def classify_split(
 
 
 def _digest(classifier: Classifier) -> str:
-    return checksum(storage.to_record(classifier.contents).tensors, repr(classifier.model.scale))
+    return checksum(storage.to_record(classifier.contents).tensors, repr(classifier.model))

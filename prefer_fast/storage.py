@@ -1,6 +1,7 @@
 """The classifier file. docs/file-format.md describes it."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -112,11 +113,18 @@ def _drop_zeros(values: Tensor) -> tuple[Tensor, Tensor]:
 def _restore_zeros(bitmap: Tensor, kept: Tensor, classes: int, channels: int) -> Tensor:
     if bitmap.shape != (classes, math.ceil(channels / 8)):
         raise PreferError("its bitmap does not fit its labels")
-    values, remaining = kept.new_zeros(classes, channels), _as_integers(kept)
-    for rows, bits in zip(values.split(_ROWS_AT_ONCE), bitmap.split(_ROWS_AT_ONCE), strict=True):
-        places = np.flatnonzero(np.unpackbits(bits.numpy(), axis=1, count=channels).view(bool))
-        taken, remaining = remaining[: len(places)], remaining[len(places) :]
-        if len(taken) < len(places):
-            raise PreferError("its bitmap marks more weights than it holds")
-        _as_integers(rows).ravel()[places] = taken
-    return values
+    bitmaps = [bits.numpy() for bits in bitmap.split(_ROWS_AT_ONCE)]
+    sizes = [int(np.bitwise_count(bits).sum()) for bits in bitmaps]
+    if sum(sizes) != kept.numel():
+        raise PreferError("its bitmap and its weights differ in number")
+    # NumPy asks the system for huge pages, which are quicker to fill than torch's.
+    values = np.zeros((classes, channels), _as_integers(kept).dtype)
+
+    def restore(part: int, weights: Tensor) -> None:
+        present = np.unpackbits(bitmaps[part], axis=1, count=channels).view(bool)
+        rows = values[part * _ROWS_AT_ONCE : (part + 1) * _ROWS_AT_ONCE]
+        rows.ravel()[np.flatnonzero(present)] = _as_integers(weights)
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        list(pool.map(restore, range(len(sizes)), kept.flatten().split(sizes)))
+    return torch.from_numpy(values).view(kept.dtype)

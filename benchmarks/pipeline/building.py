@@ -1,7 +1,7 @@
 """How fast labels become a classifier."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -39,7 +39,7 @@ def _compare(
     """Time ours and open_clip's builders on the same prompts. Returns open_clip's seconds."""
     device, dtype = bench.encoder.device, bench.encoder.text_dtype
     model = baselines.load(bench.model, device)[0].to(dtype)
-    build = partial(Classifier.build, names, progress=False, **options)
+    build: Callable[..., Classifier] = partial(Classifier.build, names, progress=False, **options)
     encoders = [_cold_encoder(bench) for _ in range(3)]
     ours, _ = bench.timed(lambda: build(encoders.pop()), rounds=3)
     expected = build(bench.encoder, method="ensemble", weights="float32").matrix()

@@ -1,5 +1,6 @@
 """How fast a classifier starts and gets through images."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -35,7 +36,7 @@ def images(bench: Bench) -> None:
     torch.save(matrix, bench.scratch / "matrix.pt")
     model, preprocess = baselines.load(bench.model, device)
     half = baselines.in_half_precision(baselines.load(bench.model, device)[0], device)
-    loops = {
+    loops: dict[str, Callable[..., object]] = {
         "ours": partial(classifier.predict, progress=False),
         "readme": partial(baselines.readme_loop, model, preprocess, matrix=matrix),
         "tuned": partial(baselines.tuned_loop, half, preprocess, matrix=matrix),

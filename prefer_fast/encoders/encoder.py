@@ -12,6 +12,7 @@ import torch.nn.functional as nnf
 from torch import Tensor
 
 from prefer_fast.choices import DEFAULT_MODEL, Precision, check_choice
+from prefer_fast.container import checksum
 from prefer_fast.devices import DeviceLike, resolve_device, tower_dtypes
 from prefer_fast.encoders.identity import ModelIdentity
 from prefer_fast.errors import PreferError
@@ -69,6 +70,14 @@ class Encoder:
         self.identity = ModelIdentity.of(self._model, self.name, self._model.embed_dim)
         plain_vit = hasattr(self._model.visual, "class_embedding")
         self.text_dtype, self.image_dtype = tower_dtypes(precision, self.device, plain_vit)
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of all that the embeddings depend on, for whatever keeps them between runs."""
+        weights = {name: tensor.cpu() for name, tensor in self._model.state_dict().items()}
+        preprocessing = getattr(self._model.visual, "preprocess_cfg", None)
+        dtypes = self.text_dtype, self.image_dtype
+        return checksum(weights, repr((repr(self._model), preprocessing, dtypes, self.device.type)))
 
     @cached_property
     def text(self) -> "TextTower":

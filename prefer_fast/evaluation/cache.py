@@ -10,7 +10,6 @@ from pathlib import Path
 import torch
 
 from prefer_fast import jobs
-from prefer_fast.container import checksum
 from prefer_fast.encoders import Encoder, ImageBatch
 from prefer_fast.errors import PreferError
 from prefer_fast.team import Team
@@ -21,7 +20,7 @@ def embed_cached(
 ) -> ImageBatch:
     """All the images' embeddings, on the CPU."""
     source = replace(jobs.image_source(paths, encoder), steps=list(_steps(paths, encoder)))
-    folder = cache and cache / _image_tower_digest(encoder)
+    folder = cache and cache / version("prefer-fast")
     try:
         batches = list(
             source.tracked(jobs.embed(source, Team(), folder), "Encoding images", progress)
@@ -41,11 +40,3 @@ def _steps(paths: Sequence[str], encoder: Encoder) -> Iterator[range]:
         rows = range(start, start + len(list(files)))
         yield from encoder.groups_of(rows)
         start = rows.stop
-
-
-def _image_tower_digest(encoder: Encoder) -> str:
-    """Every weight counts: a checkpoint tuned in place keeps its name and most of its layers."""
-    visual = encoder._model.visual
-    weights = {name: tensor.cpu() for name, tensor in visual.state_dict().items()}
-    preprocessing = getattr(visual, "preprocess_cfg", None)
-    return checksum(weights, repr((preprocessing, encoder.device.type, version("prefer-fast"))))

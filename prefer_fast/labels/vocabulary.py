@@ -3,9 +3,11 @@
 import logging
 import reprlib
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 from prefer_fast import limits
 from prefer_fast.errors import PreferError
@@ -78,8 +80,16 @@ def is_unicode(text: str) -> bool:
     return True
 
 
-def _check_texts(texts: Iterable[object], what: str) -> None:
+def _check_texts(texts: list[Any], what: str) -> None:
     longest = limits.MAX_LABEL_CHARACTERS
+    # Millions of good labels pass at C speed; the loop is there to name a bad one.
+    with suppress(TypeError):
+        if (
+            is_unicode("".join(texts))
+            and all(map(str.strip, texts))
+            and max(map(len, texts)) <= longest
+        ):
+            return
     for number, text in enumerate(texts, 1):
         if not isinstance(text, str):
             fault = f"must be text, not {type(text).__name__}"

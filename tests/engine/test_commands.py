@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import prefer_fast as pf
 from prefer_fast import checkpoints
-from tests.engine.conftest import ANIMALS, many_labels, save_model
+from tests.engine.conftest import ANIMALS, many_labels, save_model, tiny_clip
 
 
 def records(text):
@@ -170,6 +170,14 @@ def test_checkpoints_serve_only_the_job_that_made_them(encoder, tmp_path):
     for changed, options in ((["cat", *labels[1:]], {}), (labels, {"method": "paper"})):
         resumed = pf.Classifier.build(changed, encoder, checkpoints=tmp_path, **options)
         assert torch.equal(resumed.matrix(), resumed.build(changed, encoder, **options).matrix())
+
+
+def test_checkpoints_do_not_outlive_a_change_to_any_weight(tmp_path):
+    labels, model = many_labels(300), tiny_clip()
+    pf.Classifier.build(labels, model, checkpoints=tmp_path)
+    model.ln_final.bias += 0.5
+    resumed = pf.Classifier.build(labels, model, checkpoints=tmp_path)
+    assert torch.equal(resumed.matrix(), pf.Classifier.build(labels, model).matrix())
 
 
 def test_a_closed_pipe_ends_quietly_and_embeddings_need_no_open_clip(saved, tmp_path):
