@@ -6,7 +6,7 @@ The launchers trust their arguments: `prefer_fast.ops` checks them.
 from prefer_kernels.channels import select
 from prefer_kernels.launch import INTERPRETED
 from prefer_kernels.logits import masked_logits
-from prefer_kernels.moments import ensemble, scores, select_by_scores
+from prefer_kernels.moments import ensemble, scores, select_by_errors, select_by_scores
 from prefer_kernels.topk import MAX_K, masked_topk
 
 __all__ = [
@@ -17,5 +17,6 @@ __all__ = [
     "masked_topk",
     "scores",
     "select",
+    "select_by_errors",
     "select_by_scores",
 ]

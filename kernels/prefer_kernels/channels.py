@@ -59,6 +59,7 @@ def store_selection(
 def select_kernel(
     embeddings: tl.tensor,
     evidence: tl.tensor,
+    steps: tl.tensor,
     centre: tl.tensor,
     budgets: tl.tensor,
     mask: tl.tensor,
@@ -84,7 +85,10 @@ def select_kernel(
     if RANKED:
         kept = best_channels(merit, budget, F)
     else:
-        kept = merit > tl.load(evidence + row * F + channel, real, 0.0)
+        error = tl.load(evidence + row * F + channel, real, 0)
+        if steps is not None:
+            error = error.to(tl.uint16, bitcast=True).to(tl.float32) * tl.load(steps + row)
+        kept = merit > error
     store_selection((mask, weights, counts), row, signal, kept, F)
 
 
@@ -100,11 +104,15 @@ def select(
     centre: Tensor | None,
     budget: Tensor | int | None,
     dtype: torch.dtype,
+    steps: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Mask, weights and counts from contiguous [C, F]: by `stable` given a centre, else `paper`."""
+    """Mask, weights and counts from contiguous [C, F]: by `stable` given a centre, else `paper`.
+
+    With `steps` [C], the evidence is unsigned 16-bit counts of them.
+    """
     outputs = empty_selection(embeddings, dtype)
     classes, channels = embeddings.shape
     budgets, shared = (budget, 0) if isinstance(budget, Tensor) else (None, budget or 0)
     launch = row_launch(select_kernel, channels, RANKED=centre is None or budget is not None)
-    launch(classes, (embeddings, evidence, centre, budgets, *outputs), shared)
+    launch(classes, (embeddings, evidence, steps, centre, budgets, *outputs), shared)
     return outputs

@@ -9,7 +9,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from prefer_kernels.channels import best_channels, empty_selection, row_launch, store_selection
+from prefer_kernels.channels import (
+    best_channels,
+    empty_selection,
+    row_launch,
+    select,
+    store_selection,
+)
 
 # To fill any card several times over. Past that, a program takes more classes than one.
 ENOUGH_PROGRAMS = 4096
@@ -87,6 +93,7 @@ def ensemble_kernel(
     spoiled: tl.tensor,
     ensembles: tl.tensor,
     errors: tl.tensor,
+    steps: tl.tensor,
     shares: tl.tensor,
     count: tl.tensor,
     class_stride: tl.tensor,
@@ -108,7 +115,12 @@ def ensemble_kernel(
         unit = total / tl.maximum(tl.sqrt_rn(tl.sum(total * total)), 1e-12)
         tl.store(ensembles + row * F + channel, unit, channel < F)
         if errors is not None:
-            tl.store(errors + row * F + channel, tl.sqrt(variance / count), channel < F)
+            error = tl.sqrt(variance / count)
+            if steps is not None:
+                step = tl.maximum(tl.max(error) / 65535, 1e-30)
+                tl.store(steps + row, step)
+                error = (error / step + 0.5).to(tl.uint16).to(tl.int16, bitcast=True)
+            tl.store(errors + row * F + channel, error, channel < F)
         running += unit
         row += 1
     # This program's part of the mean, which spares a second read of the ensembles.
@@ -143,12 +155,33 @@ def ensemble(
     text: Tensor, domains: Tensor, with_errors: bool
 ) -> tuple[tuple[Tensor, Tensor | None, Tensor], Tensor]:
     """Ensembles and their standard errors, float32 [C, F], and the mean ensemble [F]."""
+    errors = text.new_empty(text.shape, dtype=torch.float32) if with_errors else None
+    ensembles, mean, spoiled = _launch_ensemble(text, domains, errors, None)
+    return (ensembles, errors, mean), spoiled
+
+
+def select_by_errors(
+    text: Tensor, domains: Tensor
+) -> tuple[tuple[Tensor, Tensor, Tensor, Tensor], Tensor]:
+    """The whole of `stable` without a budget: mask, weights, counts and centre.
+
+    Between the two kernels a standard error is a 16-bit count of its class's step. That is about
+    as fine as the float32 signal it is compared with, and saves a twentieth of the traffic.
+    """
+    errors = text.new_empty(text.shape, dtype=torch.int16)
+    steps = text.new_empty(len(text), dtype=torch.float32)
+    ensembles, centre, spoiled = _launch_ensemble(text, domains, errors, steps)
+    return (*select(ensembles, errors, centre, None, text.dtype, steps), centre), spoiled
+
+
+def _launch_ensemble(
+    text: Tensor, domains: Tensor, errors: Tensor | None, steps: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
     classes, count, channels = domains.shape
     programs = triton.cdiv(classes, min(32, max(1, classes // ENOUGH_PROGRAMS)))
     ensembles = text.new_empty(text.shape, dtype=torch.float32)
-    errors = torch.empty_like(ensembles) if with_errors else None
     shares = ensembles.new_empty((programs, channels))
     spoiled = text.new_zeros((), dtype=torch.int32)
-    tensors = (text, domains, spoiled, ensembles, errors, shares)
+    tensors = (text, domains, spoiled, ensembles, errors, steps, shares)
     row_launch(ensemble_kernel, channels)(programs, tensors, count, *domains.stride(), classes)
-    return (ensembles, errors, shares.sum(0)), spoiled
+    return ensembles, shares.sum(0), spoiled

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from math import isqrt
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,6 +23,9 @@ def best_columns(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """The k largest of float32 [B, n], or all n, and their columns, in descending order."""
     if values.shape[1] <= max(2 * k, 16):
         best, columns = values.sort(dim=1, descending=True, stable=True)
+    elif values.is_cpu and k <= 8 and values.numel() <= 1 << 18:
+        columns = _best_one_by_one(values, k)
+        best = values.gather(1, columns)
     elif values.is_cpu:
         # torch.topk breaks ties at will, so take one more and redo the rows that show a tie.
         best, columns = _any_best(values, k + 1)
@@ -36,6 +40,17 @@ def best_columns(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     if best.shape[1] <= k:
         return best, columns
     return best.narrow_copy(1, 0, k), columns.narrow_copy(1, 0, k)
+
+
+def _best_one_by_one(values: Tensor, k: int) -> Tensor:
+    """The columns of the k best. NumPy's argmax is vectorised, and takes the first of equals."""
+    # A real minus infinity must still beat the columns already taken.
+    rest = np.maximum(values.numpy(), np.finfo(np.float32).min)
+    rows, columns = np.arange(len(rest)), np.empty((len(rest), k), np.int64)
+    for rank in range(k):
+        columns[:, rank] = found = rest.argmax(1)
+        rest[rows, found] = -np.inf
+    return torch.from_numpy(columns)
 
 
 def _any_best(values: Tensor, k: int) -> tuple[Tensor, Tensor]:

@@ -11,8 +11,12 @@ from prefer_fast.choices import Score
 
 def variance(domains: Tensor) -> Tensor:
     """The sample variance over domains, [C, F]; zero where there is one domain."""
+    correction = min(domains.shape[1] - 1, 1)
+    if not domains.is_cpu:
+        return domains.var(1, correction=correction)
+    # On a CPU, `var` across a middle dimension takes twice as long as two passes.
     deviations = domains - domains.mean(1, keepdim=True)
-    return deviations.square().sum(1) / max(domains.shape[1] - 1, 1)
+    return deviations.square().sum(1) / (domains.shape[1] - correction)
 
 
 def standard_error(domains: Tensor) -> Tensor:

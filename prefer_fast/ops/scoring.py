@@ -136,8 +136,8 @@ def _empty_topk(
     k: int,
     *_: object,
 ) -> list[Tensor]:
-    batch, k = images.shape[0], torch.sym_min(k, count_classes((values, indices, scales, mask)))
-    logits = images.new_empty((batch, k), dtype=torch.float32)
+    batch, kept = images.shape[0], torch.sym_min(k, count_classes((values, indices, scales, mask)))
+    logits = images.new_empty((batch, kept), dtype=torch.float32)
     best = torch.empty_like(logits, dtype=torch.int64)
     return [best, logits, torch.empty_like(logits), logits.new_empty(batch)]
 

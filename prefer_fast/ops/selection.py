@@ -110,7 +110,7 @@ def _checked_embeddings(
 
 
 def _engine(backend: str, like: Tensor) -> Any:
-    """A module with `scores`, `select_by_scores`, `ensemble` and `select`."""
+    """`prefer_kernels` or `torch_selection`, which offer the same selection functions."""
     return kernels() if resolve_backend(backend, like.device) == "triton" else torch_selection
 
 
@@ -177,6 +177,8 @@ def _select_channels(
     engine = _engine(backend, text)
     if method == "paper" and elbow == "chord":
         selection, spoiled = engine.select_by_scores(text, domains, score, budget)
+    elif method == "stable" and budget is None:
+        selection, spoiled = engine.select_by_errors(text, domains)
     else:
         summary, centre, spoiled = _summarise(text, domains, rule, engine)
         if elbow == "kneed":

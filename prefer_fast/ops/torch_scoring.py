@@ -18,6 +18,12 @@ Scorer: TypeAlias = Callable[[Tensor, Weights, float], Tensor]
 CPU_TILE_ELEMENTS = 1 << 22
 TILE_ROWS = 512
 
+# `torch.mm` goes to MKL, which leaves AVX-512 idle on AMD processors. oneDNN, which ships in the
+# same wheel and serves torch.compile through this operator, uses it and is twice as fast there.
+_ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(
+    torch.ops.mkldnn, "_linear_pointwise"
+)
+
 
 def count_classes(weights: Weights) -> int:
     return weights[0].shape[0 if weights[1] is None else 1]
@@ -41,18 +47,26 @@ def scaled_logits(images: Tensor, weights: Weights, scale: float) -> Tensor:
         images = images.to(torch.float16 if stored == torch.int8 else stored)
     if images.dtype != torch.float32:
         images = images.float()
-    logits = images.new_empty((images.shape[0], count_classes(weights)))
-    # `out=` also keeps a caller's autocast from lowering the precision.
     if stored == torch.float32 and indices is None and mask is None:
-        return torch.addmm(logits, images, values.t(), beta=0, alpha=scale, out=logits)
-    if indices is None:
-        _dense_logits(images, weights, scale, logits)
+        logits = _product(images, values)
     else:
-        _sparse_logits(images * scale, weights, logits)
-    return logits if scales is None else logits.mul_(scales)
+        logits = images.new_empty((images.shape[0], count_classes(weights)))
+        (_dense_logits if indices is None else _sparse_logits)(images, weights, logits)
+    if scales is not None:
+        logits.mul_(scales)
+    return logits if scale == 1 else logits.mul_(scale)
 
 
-def _dense_logits(images: Tensor, weights: Weights, scale: float, logits: Tensor) -> None:
+def _product(images: Tensor, matrix: Tensor) -> Tensor:
+    """float32 [B, F] times the transpose of [n, F]. Neither route is lowered by autocast."""
+    batch = images.shape[0]
+    repays_set_up = (batch + 3) * matrix.numel() >= 1 << 21
+    if repays_set_up and _ONEDNN and images.is_cpu and matrix.is_contiguous():
+        return torch.ops.mkldnn._linear_pointwise(images.contiguous(), matrix, None, "none", [], "")
+    return torch.mm(images, matrix.t(), out=images.new_empty((batch, matrix.shape[0])))
+
+
+def _dense_logits(images: Tensor, weights: Weights, logits: Tensor) -> None:
     values, _, _, mask = weights
     classes, channels = values.shape
     # For a few images the widened piece must stay in the cache; many want a larger product.
@@ -60,10 +74,10 @@ def _dense_logits(images: Tensor, weights: Weights, scale: float, logits: Tensor
     step = max(1, budget // channels)
     widened = images.new_empty((min(step, classes), channels))
     for rows in spans(classes, step):
-        piece, out = widened[: rows.stop - rows.start].copy_(values[rows]), logits[:, rows]
+        piece = widened[: rows.stop - rows.start].copy_(values[rows])
         if mask is not None:
             piece.masked_fill_(~mask[rows], 0)
-        torch.addmm(out, images, piece.t(), beta=0, alpha=scale, out=out)
+        logits[:, rows] = _product(images, piece)
 
 
 def _sparse_logits(images: Tensor, weights: Weights, logits: Tensor) -> None:

@@ -49,6 +49,14 @@ def ensemble(
     return (ensembles, errors[0] if errors else None, ensembles.mean(0)), spoiled
 
 
+def select_by_errors(
+    text: Tensor, domains: Tensor
+) -> tuple[tuple[Tensor, Tensor, Tensor, Tensor], Tensor]:
+    (ensembles, errors, centre), spoiled = ensemble(text, domains, with_errors=True)
+    assert errors is not None
+    return (*select(ensembles, errors, centre, None, text.dtype), centre), spoiled
+
+
 def select(
     embeddings: Tensor,
     evidence: Tensor,

@@ -81,13 +81,14 @@ def run_selection():
     for width, dtype in [(512, HALF), (768, SINGLE), (1280, BRAIN), (77, HALF)]:
         text, domains = empty(9, width, dtype=dtype), empty(9, 30, width, dtype=dtype)
         kernels.select_by_scores(text, domains, "combined", None)
-        (ensembles, errors, centre), _ = kernels.ensemble(text, domains, True)
-        kernels.select(ensembles, errors, centre, None, dtype)
+        kernels.select_by_errors(text, domains)
     text, domains = empty(1, 512, dtype=SINGLE), empty(1, 1, 512, dtype=SINGLE)
     for score in ("combined", "similarity", "variance"):
         kernels.scores(text, domains, score)
-    kernels.ensemble(text, domains, False)
-    for centre, budget in [(text[0], 1), (None, None), (None, empty(1, dtype=torch.int64))]:
+    for with_errors in (False, True):
+        kernels.ensemble(text, domains, with_errors)
+    budgets = empty(1, dtype=torch.int64)
+    for centre, budget in [(text[0], None), (text[0], 1), (None, None), (None, budgets)]:
         kernels.select(text, text, centre, budget, SINGLE)
 
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import prefer_fast as pf
-import prefer_fast.ops  # registers the operators
 from tests.ops.support import DEVICE, assert_topk, exact_logits, prompts, random_mask, unit
 
 # Without a GPU there is no code to generate, so tracing and the fake shapes are the whole test.
@@ -50,6 +49,7 @@ def test_selection_compiles_to_one_graph(backend, method, keep):
 @pytest.mark.parametrize("classes", [3, 40])
 def test_operators_describe_their_outputs_truly(backend, classes):
     operands = (unit(2, 32), unit(classes, 32, dtype=torch.float16), None, None, None)
+    pf.masked_logits(*operands[:2])  # the operators are registered on first use
     operators = torch.ops.prefer_fast
     for operator, arguments in [
         (operators.masked_topk, (*operands, 5, 100.0)),

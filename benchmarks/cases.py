@@ -1,0 +1,108 @@
+"""The problems that `benchmarks.throughput` times."""
+
+import math
+import random
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+OPERATIONS = ("topk", "logits", "paper", "stable")
+DTYPES = ("float16", "bfloat16", "float32")
+# As the images; float16 under float32 images, as a classifier has them; int8; 10% of channels.
+STORAGES = ("plain", "mixed", "int8", "sparse")
+CLASSES = (7, 345, 1_000, 21_841, 100_000, 1_000_000)
+BATCHES = (1, 16, 256, 4_096)
+CHANNELS = (512, 768, 1_024)
+KS = (1, 5, 100)
+DOMAINS = 30
+SPARSE_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Case:
+    operation: str
+    classes: int
+    batch: int = 0
+    channels: int = 512
+    k: int = 5
+    dtype: str = "float16"
+    storage: str = "plain"
+
+    @property
+    def selects(self) -> bool:
+        return self.operation in ("paper", "stable")
+
+    def __str__(self) -> str:
+        words = [self.operation, f"C={self.classes}"]
+        words += [] if self.selects else [f"B={self.batch}"]
+        words += [f"F={self.channels}"]
+        words += [f"k={self.k}"] if self.operation == "topk" else []
+        words += [] if self.storage == "mixed" else [self.dtype]
+        words += [] if self.storage == "plain" else [self.storage]
+        return " ".join(words)
+
+
+def _canonical(case: Case) -> Case:
+    """Without the settings that its operation ignores, so that equal work compares equal."""
+    if case.selects:
+        return replace(case, batch=0, k=5, storage="plain")
+    if case.storage == "mixed":
+        case = replace(case, dtype="float16")
+    return case if case.operation == "topk" else replace(case, k=5)
+
+
+def default_slice(on_gpu: bool) -> list[Case]:
+    if not on_gpu:
+        shapes = [(7, 1), (345, 16), (1_000, 256), (21_841, 256), (100_000, 1), (100_000, 256)]
+        return [
+            *(Case("topk", classes, batch, dtype="float32") for classes, batch in shapes),
+            Case("topk", 100_000, 1, storage="mixed"),
+            Case("topk", 100_000, 256, storage="mixed"),
+            Case("topk", 100_000, 16, dtype="float32", storage="sparse"),
+            Case("paper", 1_000, dtype="float32"),
+            Case("stable", 1_000, dtype="float32"),
+        ]
+    million = 1_000_000
+    return [
+        *(Case("topk", classes, batch) for classes in (100_000, million) for batch in (256, 4_096)),
+        *(
+            Case("topk", million, batch, storage=storage)
+            for batch in (1, 16)
+            for storage in ("plain", "int8", "sparse")
+        ),
+        Case("topk", 345, 1),
+        Case("topk", 345, 256),
+        Case("paper", 21_841),
+        Case("stable", 21_841),
+        Case("topk", 100_000, 256, storage="mixed"),
+        Case("topk", 100_000, 256, 1_024, dtype="bfloat16"),
+        Case("topk", 21_841, 4_096, 768, k=100),
+        Case("topk", 1_000, 256),
+        Case("topk", 7, 16, k=1),
+        Case("logits", 21_841, 256),
+    ]
+
+
+def grid(*axes: Any) -> list[Case]:
+    """Every combination of one list of values for each field of `Case`."""
+    return list(dict.fromkeys(_canonical(Case(*values)) for values in product(*axes)))
+
+
+def odd_shapes(count: int, seed: int, on_gpu: bool) -> list[Case]:
+    """Shapes that nobody tuned for, spread evenly over the orders of magnitude."""
+    draw = random.Random(seed)
+
+    def size(most: int) -> int:
+        return round(math.exp(draw.uniform(0, math.log(most))))
+
+    def case() -> Case:
+        return Case(
+            draw.choice(["topk", "topk", "logits"]),
+            size(1_000_000 if on_gpu else 50_000),
+            size(2_000 if on_gpu else 500),
+            draw.choice([640, 1_152, 1_280, draw.randint(100, 1_300)]),
+            size(100),
+            draw.choice(DTYPES[:2]) if on_gpu else "float32",
+        )
+
+    return [_canonical(case()) for _ in range(count)]

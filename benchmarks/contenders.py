@@ -1,0 +1,218 @@
+"""Our call and its rivals for each case, with the check that they all give the right answer."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, normalize
+
+from benchmarks.cases import DOMAINS, SPARSE_SHARE, Case
+from prefer_fast import ops
+from prefer_fast.ops import reference
+from prefer_fast.ops.chunks import spans
+
+SCALE = 100.0
+OURS = "prefer"
+# Not a rival, since it does only part of the work: the product without softmax or top-k.
+PRODUCT = "product"
+# A baseline works in pieces of this many elements, so that it does not run out of memory.
+PIECE_ELEMENTS = {"cpu": 1 << 28, "cuda": 1 << 30}
+
+
+class Contender(NamedTuple):
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    capturable: bool = True
+
+
+class Contest(NamedTuple):
+    contenders: dict[str, Contender]
+    is_right: Callable[[str, Any], bool]  # of a contender's name and answer
+    least_bytes: int  # inputs read once and outputs written once
+    operations: int  # floating-point operations in the matrix product
+
+
+class WrongAnswer(Exception):
+    """A contender failed the check that comes before any timing."""
+
+
+def prepare(case: Case, device: torch.device, compiled: bool) -> Contest:
+    torch.manual_seed(0)
+    if compiled:
+        torch.compiler.reset()  # each case gets code specialised for its own shape
+    return (_selection if case.selects else _scoring)(case, device, compiled)
+
+
+def unit_rows(count: int, channels: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    rows = torch.empty(count, channels, dtype=dtype, device=device)
+    for piece in rows.split(1 << 16):
+        piece.copy_(normalize(torch.randn_like(piece, dtype=torch.float32)))
+    return rows
+
+
+def keep_largest(weights: Tensor, share: float) -> Tensor:
+    """Zero, in place, all but the largest `share` of each class's channels."""
+    dropped = weights.shape[1] - max(1, round(share * weights.shape[1]))
+    for piece in weights.split(1 << 16):
+        piece.scatter_(1, piece.abs().topk(dropped, largest=False, sorted=False).indices, 0)
+    return weights
+
+
+def _in_pieces(function: Callable[..., Any], step: int, shared: int) -> Callable[..., Any]:
+    """Apply `function` to `step` rows at a time of all but its last `shared` arguments."""
+
+    def run(*arguments: Tensor) -> Any:
+        cut = len(arguments) - shared
+        pieces = zip(*(tensor.split(step) for tensor in arguments[:cut]), strict=True)
+        answers = [function(*piece, *arguments[cut:]) for piece in pieces]
+        return [torch.cat(column) for column in zip(*answers, strict=True)]
+
+    return run
+
+
+def _eager_and_compiled(
+    function: Callable[..., Any],
+    arguments: tuple[Tensor, ...],
+    compiled: bool,
+    cost: int,
+    shared: int,
+) -> dict[str, Contender]:
+    """`cost` is the elements of temporaries for each row of the first argument."""
+    versions = {"eager": function}
+    if compiled:
+        versions["compiled"] = torch.compile(function, dynamic=False)
+    step = max(1, PIECE_ELEMENTS[arguments[0].device.type] // cost)
+    if step < len(arguments[0]):
+        step = 1 << step.bit_length() - 1
+        versions = {name: _in_pieces(call, step, shared) for name, call in versions.items()}
+    return {name: Contender(call, arguments) for name, call in versions.items()}
+
+
+def _scoring(case: Case, device: torch.device, compiled: bool) -> Contest:
+    dtype, k = getattr(torch, case.dtype), min(case.k, case.classes)
+    images = unit_rows(case.batch, case.channels, dtype, device)
+    folded = unit_rows(case.classes, case.channels, dtype, device)
+    if case.storage == "sparse":
+        keep_largest(folded, SPARSE_SHARE)
+    weights: Tensor | ops.PackedWeights = folded
+    if case.storage in ("int8", "sparse"):
+        weights = ops.pack_weights(folded, dtype=torch.int8 if case.storage == "int8" else None)
+    ours = (images.float() if case.storage == "mixed" else images, weights)
+    # A GPU's baseline multiplies in 16 bits as we do. A CPU's is given float32 weights ready made.
+    widened = case.storage == "mixed" and device.type == "cpu"
+    theirs = (images.float(), folded.float()) if widened else (images, folded)
+
+    def one_liner(images: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        probabilities, indices = (SCALE * images @ weights.T).softmax(1).topk(k)
+        return indices, probabilities
+
+    if case.operation == "logits":
+        contenders = {OURS: Contender(ops.masked_logits, ours), "eager": Contender(linear, theirs)}
+        written = case.classes * ours[0].element_size()
+    else:
+        contenders = {
+            OURS: Contender(partial(ops.masked_topk, k=k, scale=SCALE), ours),
+            **_eager_and_compiled(one_liner, theirs, compiled, case.classes, 1),
+            PRODUCT: Contender(_product, theirs),
+        }
+        # It ranks by distance, which is the same order only where the weights have one length.
+        if device.type == "cuda" and case.storage != "sparse" and find_spec("flashlib"):
+            contenders["flash_knn"] = Contender(partial(_flash_knn, k=k), theirs, capturable=False)
+        written = 16 * k + 4
+    kept = SPARSE_SHARE if case.storage == "sparse" else 1
+    return Contest(
+        contenders,
+        _scoring_check(case, images, folded),
+        ours[0].nbytes + weights.nbytes + case.batch * written,
+        round(2 * case.batch * case.classes * case.channels * kept),
+    )
+
+
+def _flash_knn(images: Tensor, weights: Tensor, k: int) -> Tensor:
+    from flashlib import flash_knn
+
+    return flash_knn(images, weights, k, return_distances=False)
+
+
+def _product(images: Tensor, weights: Tensor) -> None:
+    step = max(256, PIECE_ELEMENTS[images.device.type] // len(weights) // 256 * 256)
+    for piece in (images,) if len(images) <= step else images.split(step):
+        linear(piece, weights)
+
+
+def _scoring_check(case: Case, images: Tensor, weights: Tensor) -> Callable[[str, Any], bool]:
+    """Compare eight of the images with float64."""
+    rows = torch.linspace(0, case.batch - 1, 8, device=images.device).long()
+    sample = images[rows].double()
+    exact = torch.cat([sample @ piece.double().T for piece in weights.split(1 << 16)], 1)
+    best = exact.topk(min(case.k, case.classes)).values
+    log_probabilities = (exact * SCALE).log_softmax(1)
+
+    def is_right(name: str, answer: Any) -> bool:
+        if name == PRODUCT:
+            return True
+        # Our top-k stays in float32. Every other answer is rounded to the type of its inputs.
+        unrounded = name == OURS and case.operation == "topk"
+        slack = 1e-5 + (0 if unrounded else torch.finfo(weights.dtype).eps)
+        slack += 5e-3 if name == OURS and case.storage == "int8" else 0
+        if case.operation == "logits":
+            return bool((answer[rows] - exact).abs().max() < slack)
+        if name == "flash_knn":
+            found = exact.gather(1, answer[rows].long()).sort(descending=True).values
+            return bool((found - best).abs().max() < slack)
+        indices, probabilities = (answer.indices, answer.probabilities) if name == OURS else answer
+        # Classes whose probability underflows all tie for a baseline, which ranks by it.
+        visible = probabilities[rows] > torch.finfo(probabilities.dtype).tiny
+        misranked = (exact.gather(1, indices[rows]) - best).abs().where(visible, 0).max()
+        error = probabilities[rows].double().log() - log_probabilities.gather(1, indices[rows])
+        misjudged = error.abs().where(visible, 0).max() / SCALE
+        return bool(visible[:, 0].all() and misranked < slack and misjudged < slack)
+
+    return is_right
+
+
+def _paper(text: Tensor, domains: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    mask = reference.best_channels(reference.scores(text.float(), domains))
+    return mask, text * mask, mask.sum(1)
+
+
+def _summary(text: Tensor, domains: Tensor) -> tuple[Tensor, Tensor]:
+    return reference.ensemble(text.float(), domains), reference.standard_error(domains)
+
+
+def _stable(text: Tensor, domains: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    ensembles, errors = _summary(text, domains)
+    signal = ensembles - ensembles.mean(0)
+    mask = signal.abs() > errors
+    return mask, (signal * mask).to(text.dtype), mask.sum(1)
+
+
+def _selection(case: Case, device: torch.device, compiled: bool) -> Contest:
+    dtype = getattr(torch, case.dtype)
+    text = unit_rows(case.classes, case.channels, dtype, device)
+    domains = unit_rows(case.classes * DOMAINS, case.channels, dtype, device)
+    domains = domains.view(case.classes, DOMAINS, -1).add_(text[:, None]).mul_(0.5**0.5)
+    paper = case.operation == "paper"
+    ours = partial(ops.select_channels, method="paper" if paper else "stable")
+    # `stable` needs the mean of all classes, so it cannot be cut up; it has no sort to pay for.
+    cost = 8 * case.channels if paper else 1
+    rivals = _eager_and_compiled(_paper if paper else _stable, (text, domains), compiled, cost, 0)
+
+    head = slice(0, 256)
+    if paper:
+        expected = _paper(text[head], domains[head].double())[0]
+    else:
+        chunks = spans(case.classes, 4096)
+        total = sum(_summary(text[rows], domains[rows].float())[0].sum(0) for rows in chunks)
+        ensembles, errors = _summary(text[head], domains[head].double())
+        expected = (ensembles - total / case.classes).abs() > errors
+
+    def is_right(name: str, answer: Any) -> bool:
+        # The baselines sum in the type of their inputs, which moves some borderline channels.
+        return bool((answer[0][head] != expected).float().mean() < (1e-3 if name == OURS else 2e-2))
+
+    least_bytes = domains.nbytes + 2 * text.nbytes + text.numel() + 8 * case.classes
+    return Contest({OURS: Contender(ours, (text, domains)), **rivals}, is_right, least_bytes, 0)

@@ -1,0 +1,133 @@
+"""Clocks, peak memory, and the limits of the device measured with the same clocks."""
+
+import re
+import statistics
+import time
+from collections.abc import Callable
+from functools import cache, partial
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from benchmarks.contenders import Contender
+from prefer_fast.ops import PackedWeights, masked_logits
+
+ROUND_SECONDS = 0.02
+CPU_CACHE_BYTES = 32 << 20
+MOST_COPIES = 512
+
+
+class Timing(NamedTuple):
+    median: float  # seconds a call
+    spread: float  # the slowest round less the fastest, over the median
+
+
+def _wait(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def _copy(argument: Any) -> Any:
+    if isinstance(argument, PackedWeights):
+        tensors = {name: tensor.clone() for name, tensor in argument.tensors().items()}
+        return PackedWeights.from_tensors(tensors, argument.shape[1])
+    return argument.clone()
+
+
+def _rotation(contender: Contender, device: torch.device) -> list[Callable[[], Any]]:
+    """Calls on enough copies of the inputs to fill the cache twice, so that none finds its own."""
+    on_gpu = device.type == "cuda"
+    cache_bytes = (
+        torch.cuda.get_device_properties(device).L2_cache_size if on_gpu else CPU_CACHE_BYTES
+    )
+    size = sum(argument.nbytes for argument in contender.arguments)
+    extra = min(MOST_COPIES - 1, 2 * cache_bytes // size)
+    copies = [contender.arguments, *(map(_copy, contender.arguments) for _ in range(extra))]
+    return [partial(contender.function, *arguments) for arguments in copies]
+
+
+def _stopwatch(calls: list[Callable[[], Any]], device: torch.device) -> Callable[[], float]:
+    """A function that times one round of `calls`, in turn, and gives the seconds for each."""
+    turns = cycle(calls)
+
+    def run(count: int) -> float:
+        _wait(device)
+        start = time.perf_counter()
+        for call in islice(turns, count):
+            call()
+        _wait(device)
+        return (time.perf_counter() - start) / count
+
+    count = 1
+    while run(count) * count < ROUND_SECONDS:
+        count *= 2
+    return partial(run, count)
+
+
+def _graph_stopwatch(calls: list[Callable[[], Any]], device: torch.device) -> Callable[[], float]:
+    """The same with Python and launches taken out: the calls are replayed as one CUDA graph."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+    replay = _stopwatch([graph.replay], device)
+    return lambda: replay() / len(calls)
+
+
+def race(
+    contenders: dict[str, Contender], device: torch.device, rounds: int, graphed: bool = False
+) -> dict[str, Timing]:
+    """Time the contenders in interleaved rounds, so that drift in the clocks touches all alike."""
+    watches = {}
+    for name, contender in contenders.items():
+        if contender.capturable or not graphed:
+            contender.function(*contender.arguments)  # compiling must not be timed, or captured
+            stopwatch = _graph_stopwatch if graphed else _stopwatch
+            watches[name] = stopwatch(_rotation(contender, device), device)
+    laps = [[watch() for watch in watches.values()] for _ in range(rounds)]
+    timings = {}
+    for name, seconds in zip(watches, zip(*laps, strict=True), strict=True):
+        median = statistics.median(seconds)
+        timings[name] = Timing(median, (max(seconds) - min(seconds)) / median)
+    return timings
+
+
+def call_with_peak(contender: Contender, device: torch.device) -> tuple[Any, int | None]:
+    """The answer, and the most bytes that making it took. A CPU's are known only on Linux."""
+    call = partial(contender.function, *contender.arguments)
+    if device.type == "cuda":
+        call()  # cuBLAS and the compilers allocate on first use
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        return call(), torch.cuda.max_memory_allocated(device) - before
+    try:
+        Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
+    except OSError:
+        return call(), None
+    before = _resident_peak()
+    return call(), max(0, _resident_peak() - before)
+
+
+def _resident_peak() -> int:
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
+
+
+@cache
+def copy_bandwidth(device: torch.device) -> float:
+    """Bytes read plus bytes written, a second."""
+    source = torch.ones(1 << (28 if device.type == "cuda" else 26), device=device)
+    copy = Contender(torch.Tensor.copy_, (torch.empty_like(source), source))
+    return 2 * source.nbytes / race({"copy": copy}, device, 5)["copy"].median
+
+
+@cache
+def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """Floating-point operations a second in a large square product of random numbers."""
+    size = 8192 if device.type == "cuda" else 1024
+    matrix = torch.randn(size, size, device=device, dtype=dtype)
+    # Ours as well, because on some CPUs it reaches a faster library than `linear` does.
+    routes: dict[str, Any] = {"theirs": torch.nn.functional.linear, "ours": masked_logits}
+    squares = {name: Contender(route, (matrix, matrix.clone())) for name, route in routes.items()}
+    return 2 * size**3 / min(race(squares, device, 5).values()).median

@@ -1,0 +1,89 @@
+"""The benchmark's own logic. Nothing here depends on how long anything takes."""
+
+import json
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+from benchmarks import cases, contenders, results, throughput, timing, tune
+from benchmarks.cases import Case
+from benchmarks.timing import Timing
+from tests.ops.support import DEVICE
+
+SMALL = ["--classes", "40", "--batches", "3", "--channels", "64", "--no-compile", "--rounds", "1"]
+
+
+@pytest.fixture(autouse=True)
+def brief(monkeypatch):
+    monkeypatch.setattr(timing, "ROUND_SECONDS", 1e-9)
+    monkeypatch.setattr(timing, "MOST_COPIES", 2)
+    monkeypatch.setattr(timing, "copy_bandwidth", lambda device: 1e9)
+    monkeypatch.setattr(timing, "matrix_rate", lambda device, dtype: 1e9)
+    monkeypatch.setitem(contenders.PIECE_ELEMENTS, DEVICE, 100)
+
+
+def test_every_kind_of_case_is_checked_timed_and_written(tmp_path, capsys):
+    axes = ["--operations", *cases.OPERATIONS, "--storages", *cases.STORAGES]
+    assert throughput.main([*SMALL, *axes, "--output", str(tmp_path)]) == 0
+    assert ("No GPU" in capsys.readouterr().out) == (DEVICE == "cpu")
+    written = json.loads((tmp_path / "throughput.json").read_text())
+    assert written["machine"]["versions"]["torch"].startswith("2.")
+    assert len(written["results"]) == 10
+    for record in written["results"]:
+        assert {"prefer", "eager"} <= set(record["wall_seconds"])
+        assert bool(record["graph_seconds"]) == (DEVICE == "cuda")
+    assert len(ElementTree.parse(tmp_path / "throughput.svg").findall("{*}rect")) == 10
+
+
+@pytest.mark.parametrize(
+    ("operation", "function", "spoil"),
+    [
+        ("topk", "masked_topk", lambda top: top._replace(indices=top.indices.flip(1))),
+        ("topk", "masked_topk", lambda top: top._replace(probabilities=top.probabilities * 0.99)),
+        ("logits", "masked_logits", lambda logits: logits.roll(1, 1)),
+        ("paper", "select_channels", lambda chosen: chosen._replace(mask=chosen.mask.roll(1, 1))),
+        ("stable", "select_channels", lambda chosen: chosen._replace(mask=chosen.mask | True)),
+    ],
+)
+def test_a_wrong_answer_is_never_timed(monkeypatch, tmp_path, operation, function, spoil):
+    honest = getattr(contenders.ops, function)
+    monkeypatch.setattr(contenders.ops, function, lambda *a, **k: spoil(honest(*a, **k)))
+    assert throughput.main([*SMALL, "--operations", operation, "--output", str(tmp_path)]) == 1
+    assert not (tmp_path / "throughput.json").exists()
+
+
+def test_a_baseline_that_fails_is_named_and_left_out(monkeypatch):
+    monkeypatch.setattr(contenders, "linear", lambda images, weights: images @ weights)
+    result = results.measure(Case("logits", 40, 3, 64), torch.device(DEVICE), 1, compiled=False)
+    assert (list(result.wall), list(result.left_out)) == (["prefer"], ["eager"])
+
+
+@pytest.mark.parametrize(
+    ("case", "met"),
+    [
+        (Case("topk", 100_000, 256), [False, True, True]),
+        (Case("topk", 1_000_000, 1), [False, False]),
+        (Case("topk", 1_000_000, 16, storage="int8"), [True, True]),
+        (Case("topk", 345, 16), [True]),
+        (Case("paper", 21_841), [True, False, True]),
+        (Case("stable", 21_841), [False]),
+    ],
+    ids=str,
+)
+def test_targets_are_judged_on_the_right_figures(case, met):
+    seconds = {"prefer": 1.0, "eager": 4.0, "compiled": 2.5, "product": 0.8}
+    timings = {name: Timing(median, 0) for name, median in seconds.items()}
+    result = results.Result(case, timings, timings, {"prefer": 10**6}, {}, 0.75, 0.1)
+    assert [verdict.met for verdict in results.verdicts(result)] == met
+
+
+def test_odd_shapes_follow_their_seed():
+    assert cases.odd_shapes(5, 1, True) == cases.odd_shapes(5, 1, True)
+    assert cases.odd_shapes(5, 1, True) != cases.odd_shapes(5, 2, True)
+
+
+def test_the_crossover_has_a_ratio_for_each_share_and_batch():
+    _, columns, *rows = tune.crossover(torch.device(DEVICE), 40, 1)
+    assert len(rows) == 6
+    assert {len(row.split()) for row in rows} == {len(columns.split())}
