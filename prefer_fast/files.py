@@ -34,7 +34,9 @@ def check_writable(path: PathLike) -> None:
 
 def is_stream(path: PathLike) -> bool:
     """Whether this is a device or a pipe, which must be written to and never replaced."""
-    return Path(path).exists() and not Path(path).is_file()
+    # /dev/stdout looks like a plain file when the shell has redirected it to one.
+    descriptor = str(Path(path).parent) in ("/dev", "/dev/fd", "/proc/self/fd")
+    return Path(path).exists() and (descriptor or not Path(path).is_file())
 
 
 @contextmanager

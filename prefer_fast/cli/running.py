@@ -30,7 +30,7 @@ def text_output(output: Path | None, scratch: Path | None = None) -> Iterator[Te
     if output is not None:
         with (
             atomic_path(output, scratch) as draft,
-            draft.open("w", encoding="utf-8", newline="") as stream,
+            draft.open("a", encoding="utf-8", newline="") as stream,
         ):
             yield stream
         return

@@ -180,6 +180,18 @@ def test_checkpoints_do_not_outlive_a_change_to_any_weight(tmp_path):
     assert torch.equal(resumed.matrix(), pf.Classifier.build(labels, model).matrix())
 
 
+def test_a_redirected_descriptor_is_written_to_and_not_replaced(run, saved, pictures, tmp_path):
+    (tmp_path / "log").write_text("earlier\n")
+    with (tmp_path / "log").open("a") as log:
+        run(
+            "classify", pictures / "000.png", "--classifier", saved, "-o", f"/dev/fd/{log.fileno()}"
+        )
+        log.write("later\n")
+    earlier, row, later = (tmp_path / "log").read_text().splitlines()
+    assert (earlier, later) == ("earlier", "later")
+    assert "000.png" in row
+
+
 def test_a_closed_pipe_ends_quietly_and_embeddings_need_no_open_clip(saved, tmp_path):
     np.save(tmp_path / "many.npy", np.ones((20_000, 48), np.float32))
     blocked = "import sys; sys.modules['open_clip'] = None; import prefer_fast.__main__"
