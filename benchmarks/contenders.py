@@ -18,6 +18,7 @@ SCALE = 100.0
 OURS = "prefer"
 # Not a rival, since it does only part of the work: the product without softmax or top-k.
 PRODUCT = "product"
+BASELINES = ("eager", "compiled", "flash_knn", PRODUCT)
 # A baseline works in pieces of this many elements, so that it does not run out of memory.
 PIECE_ELEMENTS = {"cpu": 1 << 28, "cuda": 1 << 30}
 

@@ -14,12 +14,11 @@ from typing import Any
 import torch
 
 from benchmarks import timing
-from benchmarks.contenders import OURS, PRODUCT
+from benchmarks.contenders import BASELINES, OURS
 from benchmarks.results import Result, verdicts
 from prefer_fast.ops import resolve_backend
 
-RIVALS = ("eager", "compiled", "flash_knn", PRODUCT)
-HEADINGS = ("clock", "median µs", "spread", *RIVALS, "of limit", "peak MB")
+HEADINGS = ("clock", "median µs", "spread", *BASELINES, "of limit", "peak MB")
 
 
 def describe_machine(device: torch.device) -> dict[str, Any]:
@@ -66,7 +65,7 @@ def table_rows(result: Result) -> str:
         if not timings:
             continue
         ours = timings[OURS]
-        ratios = [result.speedup(name, graphed=clock == "graph") for name in RIVALS]
+        ratios = [result.speedup(name, graphed=clock == "graph") for name in BASELINES]
         cells = (
             clock,
             f"{ours.median * 1e6:,.1f}" if ours.median < 0.01 else f"{ours.median * 1e6:,.0f}",

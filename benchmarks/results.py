@@ -1,5 +1,6 @@
 """Measure one case, and judge it against the targets."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -37,8 +38,10 @@ class Result:
         return max(self.copy_seconds, self.matrix_seconds)
 
 
-def measure(case: Case, device: torch.device, rounds: int, compiled: bool) -> Result:
-    contest = prepare(case, device, compiled)
+def measure(case: Case, device: torch.device, rounds: int, baselines: Sequence[str]) -> Result:
+    contest = prepare(case, device, "compiled" in baselines)
+    for name in set(contest.contenders) - {OURS, *baselines}:
+        del contest.contenders[name]
     peaks, left_out = {}, {}
     for name, contender in list(contest.contenders.items()):
         try:

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import cases, report, tune
-from benchmarks.contenders import WrongAnswer
+from benchmarks.contenders import BASELINES, WrongAnswer
 from benchmarks.results import Result, measure
 
 # For each field of a case: its flag, its value when another flag is given, and its --full values.
@@ -49,7 +49,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--rounds", type=positive, default=7)
     parser.add_argument("--threads", type=positive, help="for PyTorch on the CPU")
-    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    parser.add_argument("--baselines", nargs="*", choices=BASELINES, default=list(BASELINES))
     parser.add_argument("--output", type=Path, default=Path("results"), help="a folder")
     return parser.parse_args(arguments)
 
@@ -88,7 +88,7 @@ def run_cases(options: argparse.Namespace, device: torch.device) -> int:
             print(f"{case}: not run, as the default slice is out of time")
             continue
         try:
-            results.append(measure(case, device, options.rounds, not options.no_compile))
+            results.append(measure(case, device, options.rounds, options.baselines))
         except torch.OutOfMemoryError:
             print(f"{case}: not run, as it does not fit in memory")
         except WrongAnswer as error:

@@ -25,7 +25,6 @@ class Problem(NamedTuple):
     classes: int
     channels: int
     slots: int  # 0 for the dense layout
-    image_type: torch.dtype
     weight_type: torch.dtype
     masked: bool
     device: torch.device
@@ -42,9 +41,7 @@ def describe(images: Tensor, weights: Weights) -> tuple[object, ...]:
     batch, channels = images.shape
     height, width = values.shape
     classes, slots = (height, 0) if indices is None else (width, height)
-    return (
-        batch, classes, channels, slots, images.dtype, values.dtype, mask is not None, images.device
-    )  # fmt: skip
+    return batch, classes, channels, slots, values.dtype, mask is not None, images.device
 
 
 class Tile(NamedTuple):

@@ -11,7 +11,15 @@ from benchmarks.cases import Case
 from benchmarks.timing import Timing
 from tests.ops.support import DEVICE
 
-SMALL = ["--classes", "40", "--batches", "3", "--channels", "64", "--no-compile", "--rounds", "1"]
+SMALL = [
+    "--classes=40",
+    "--batches=3",
+    "--channels=64",
+    "--rounds=1",
+    "--baselines",
+    "eager",
+    "product",
+]
 
 
 @pytest.fixture(autouse=True)
@@ -55,7 +63,7 @@ def test_a_wrong_answer_is_never_timed(monkeypatch, tmp_path, operation, functio
 
 def test_a_baseline_that_fails_is_named_and_left_out(monkeypatch):
     monkeypatch.setattr(contenders, "linear", lambda images, weights: images @ weights)
-    result = results.measure(Case("logits", 40, 3, 64), torch.device(DEVICE), 1, compiled=False)
+    result = results.measure(Case("logits", 40, 3, 64), torch.device(DEVICE), 1, ["eager"])
     assert (list(result.wall), list(result.left_out)) == (["prefer"], ["eager"])
 
 
