@@ -45,7 +45,7 @@ def _processor() -> str:
 
 
 def _line(label: object, cells: tuple[str, ...]) -> str:
-    return f"{label!s:<52}" + "".join(f"{cell:>10}" for cell in cells)
+    return f"{label!s:<46}" + "".join(f" {cell:>10}" for cell in cells)
 
 
 def heading(machine: dict[str, Any]) -> str:

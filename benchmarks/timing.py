@@ -1,5 +1,6 @@
 """Clocks, peak memory, and the limits of the device measured with the same clocks."""
 
+import ctypes
 import re
 import statistics
 import time
@@ -103,8 +104,9 @@ def call_with_peak(contender: Contender, device: torch.device) -> tuple[Any, int
         before = torch.cuda.memory_allocated(device)
         return call(), torch.cuda.max_memory_allocated(device) - before
     try:
+        ctypes.CDLL(None).malloc_trim(0)  # or reused memory would not show
         Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
-    except OSError:
+    except (AttributeError, OSError, TypeError):
         return call(), None
     before = _resident_peak()
     return call(), max(0, _resident_peak() - before)

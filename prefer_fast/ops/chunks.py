@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-# A CPU wants temporaries that stay in its cache; a GPU wants few launches.
+# Each thread of a CPU wants temporaries that stay in its cache; a GPU wants few launches.
 CPU_ELEMENTS = 1 << 19
 GPU_ELEMENTS = 1 << 25
 
@@ -13,6 +13,12 @@ def spans(count: int, step: int) -> Iterator[slice]:
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
 
+def chunk_elements(device: torch.device, roomy: bool = False) -> int:
+    """`roomy` is for a matrix product's work, which gains more from size than from the cache."""
+    if device.type != "cpu":
+        return GPU_ELEMENTS
+    return CPU_ELEMENTS * min(torch.get_num_threads(), 8) * (4 if roomy else 1)
+
+
 def row_chunks(rows: int, row_elements: int, device: torch.device) -> Iterator[slice]:
-    budget = CPU_ELEMENTS if device.type == "cpu" else GPU_ELEMENTS
-    return spans(rows, max(1, budget // row_elements))
+    return spans(rows, max(1, chunk_elements(device) // row_elements))

@@ -19,6 +19,12 @@ class TopK(NamedTuple):
     log_normaliser: Tensor  # float32 [B], the log-sum-exp over all classes
 
 
+def empty_topk(images: Tensor, k: int | torch.SymInt) -> TopK:
+    logits = images.new_empty((images.shape[0], k), dtype=torch.float32)
+    indices = torch.empty_like(logits, dtype=torch.int64)
+    return TopK(indices, logits, torch.empty_like(logits), logits.new_empty(images.shape[0]))
+
+
 def best_columns(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """The k largest of float32 [B, n], or all n, and their columns, in descending order."""
     if values.shape[1] <= max(2 * k, 16):

@@ -24,7 +24,7 @@ from prefer_fast.ops.inputs import (
 )
 from prefer_fast.ops.opaque import opaque
 from prefer_fast.ops.packing import PackedWeights
-from prefer_fast.ops.ranking import TopK
+from prefer_fast.ops.ranking import TopK, empty_topk
 from prefer_fast.ops.torch_scoring import Weights, count_classes
 
 
@@ -136,10 +136,8 @@ def _empty_topk(
     k: int,
     *_: object,
 ) -> list[Tensor]:
-    batch, kept = images.shape[0], torch.sym_min(k, count_classes((values, indices, scales, mask)))
-    logits = images.new_empty((batch, kept), dtype=torch.float32)
-    best = torch.empty_like(logits, dtype=torch.int64)
-    return [best, logits, torch.empty_like(logits), logits.new_empty(batch)]
+    classes = count_classes((values, indices, scales, mask))
+    return list(empty_topk(images, torch.sym_min(k, classes)))
 
 
 @opaque(_empty_topk)

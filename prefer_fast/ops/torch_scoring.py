@@ -7,15 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from prefer_fast.ops.chunks import CPU_ELEMENTS, GPU_ELEMENTS, spans
-from prefer_fast.ops.ranking import TopK, merge_topk, topk_of_logits
+from prefer_fast.ops.chunks import chunk_elements, row_chunks, spans
+from prefer_fast.ops.ranking import TopK, empty_topk, merge_topk, topk_of_logits
 
 # The values, indices and scales of `PackedWeights`, and a mask.
 Weights: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 # From images, weights and a scale, their scaled float32 logits.
 Scorer: TypeAlias = Callable[[Tensor, Weights, float], Tensor]
 
-CPU_TILE_ELEMENTS = 1 << 22
 TILE_ROWS = 512
 
 # `torch.mm` goes to MKL, which leaves AVX-512 idle on AMD processors. oneDNN, which ships in the
@@ -69,9 +68,7 @@ def _product(images: Tensor, matrix: Tensor) -> Tensor:
 def _dense_logits(images: Tensor, weights: Weights, logits: Tensor) -> None:
     values, _, _, mask = weights
     classes, channels = values.shape
-    # For a few images the widened piece must stay in the cache; many want a larger product.
-    budget = CPU_ELEMENTS * (1 if len(images) <= 32 else 4) if images.is_cpu else GPU_ELEMENTS
-    step = max(1, budget // channels)
+    step = max(1, chunk_elements(images.device, roomy=len(images) > 32) // channels)
     widened = images.new_empty((min(step, classes), channels))
     for rows in spans(classes, step):
         piece = widened[: rows.stop - rows.start].copy_(values[rows])
@@ -82,8 +79,7 @@ def _dense_logits(images: Tensor, weights: Weights, logits: Tensor) -> None:
 
 def _sparse_logits(images: Tensor, weights: Weights, logits: Tensor) -> None:
     table = images.T.contiguous()
-    budget = CPU_ELEMENTS if images.is_cpu else GPU_ELEMENTS
-    for rows in spans(logits.shape[1], max(1, budget // max(len(weights[0]), len(images)))):
+    for rows in row_chunks(logits.shape[1], max(len(weights[0]), len(images)), images.device):
         values, indices, _, mask = some_classes(weights, rows)
         assert indices is not None
         if mask is not None:
@@ -108,8 +104,7 @@ def masked_logits(images: Tensor, weights: Weights, dtype: torch.dtype) -> Tenso
 
 
 def _tile_width(images: Tensor) -> int:
-    budget = CPU_TILE_ELEMENTS if images.is_cpu else GPU_ELEMENTS
-    return budget // min(images.shape[0], TILE_ROWS)
+    return chunk_elements(images.device, roomy=True) // min(images.shape[0], TILE_ROWS)
 
 
 def masked_topk(
@@ -118,15 +113,18 @@ def masked_topk(
     batch, classes, width = images.shape[0], count_classes(weights), _tile_width(images)
     if batch * classes <= width * min(batch, TILE_ROWS):
         return topk_of_logits(scorer(images, weights, scale), k)
-    if batch > TILE_ROWS:
-        step = TILE_ROWS * max(1, width // classes)
-        answers = [masked_topk(part, weights, k, scale, scorer) for part in images.split(step)]
-        return TopK(*map(torch.cat, zip(*answers, strict=True)))
-    parts: list[TopK] = []
-    for columns in spans(classes, width):
-        part = topk_of_logits(scorer(images, some_classes(weights, columns), scale), k)
-        part.indices.add_(columns.start)
-        parts.append(part)
-        if len(parts) * k > width // 8:
-            parts = [merge_topk(parts, k)]
-    return merge_topk(parts, k)
+    # No small result may outlive many tiles: each would pin a freed tile's worth of the heap.
+    answer = empty_topk(images, k)
+    for rows in spans(batch, TILE_ROWS * max(1, width // classes)):
+        parts: list[TopK] = []
+        for columns in spans(classes, width):
+            part = topk_of_logits(scorer(images[rows], some_classes(weights, columns), scale), k)
+            part.indices.add_(columns.start)
+            parts.append(part)
+            if len(parts) > 1 + k // width:
+                parts = [merge_topk(parts, k)]
+        for whole, piece in zip(
+            answer, merge_topk(parts, k) if parts[1:] else parts[0], strict=True
+        ):
+            whole[rows] = piece
+    return answer

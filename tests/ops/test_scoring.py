@@ -3,7 +3,14 @@
 import pytest
 import torch
 
-from prefer_fast.ops import masked_logits, masked_topk, merge_topk, pack_weights, torch_scoring
+from prefer_fast.ops import (
+    chunks,
+    masked_logits,
+    masked_topk,
+    merge_topk,
+    pack_weights,
+    torch_scoring,
+)
 from tests.ops.support import (
     DEVICE,
     FLOATS,
@@ -93,11 +100,11 @@ def test_a_batch_in_several_chunks(monkeypatch):
     assert_topk(answer, exact_logits(images, weights), 1)
 
 
-@pytest.mark.parametrize("k", [3, 40])
+@pytest.mark.parametrize("k", [3, 150])
 @pytest.mark.parametrize("layout", ["dense", "sparse"])
 def test_pytorch_in_many_tiles(monkeypatch, k, layout):
-    for name in ("CPU_TILE_ELEMENTS", "CPU_ELEMENTS", "GPU_ELEMENTS"):
-        monkeypatch.setattr(torch_scoring, name, 1 << 9)
+    monkeypatch.setattr(chunks, "CPU_ELEMENTS", 16)
+    monkeypatch.setattr(chunks, "GPU_ELEMENTS", 512)
     monkeypatch.setattr(torch_scoring, "TILE_ROWS", 4)
     images, mask = unit(11, 24, dtype=torch.float16), random_mask(700, 24, 0.5)
     weights = pack_weights(unit(700, 24, seed=1), dtype=torch.int8, layout=layout)
