@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint format benchmark check-install
+.PHONY: demo test lint format benchmark gpu check-install
 
 demo: .venv/installed
 	$(BIN)/python examples/classify_folder.py
@@ -22,6 +22,11 @@ format: .venv/installed
 benchmark: .venv/installed
 	$(BIN)/python -m benchmarks.throughput
 	$(BIN)/python -m benchmarks.end_to_end
+
+# For a GPU host that has torch, triton, numpy and pytest, and no way to install more.
+gpu:
+	$(PYTHON) -m pytest -q tests/ops --ignore tests/ops/test_compiled_kernels.py
+	$(PYTHON) -m benchmarks.throughput
 
 check-install: .venv/installed
 	bash .ci/check-install
