@@ -97,9 +97,11 @@ class Builder:
             for rows, plain, domains in embedded.groups:
                 summary = ops.summarise(plain, domains, self.rule, backend=self.backend)
                 for name, part in summary._asdict().items():
-                    if part is not None:
-                        empty = part.new_empty(len(chunk), part.shape[1])
-                        tensors.setdefault(name, empty)[rows] = part
+                    if part is None:
+                        continue
+                    if name not in tensors:
+                        tensors[name] = part.new_empty(len(chunk), part.shape[1])
+                    tensors[name][rows] = part
             tensors["total"] = tensors["embeddings"].sum(0, dtype=torch.float64)
             on_host = {name: tensor.cpu() for name, tensor in tensors.items()}
             yield Record(on_host, {"cut_prompts": embedded.cut_prompts})

@@ -197,7 +197,7 @@ class Classifier:
             raise PreferError(
                 "this classifier was built from prompts; the new labels need some too"
             )
-        templates = old.templates or None if prompts is None else None
+        templates = old.templates if old.templates and prompts is None else None
         descriptions = Descriptions(added, templates, prompts, domains=self.method != "zero-shot")
         report_repeats(vocabulary)
         builder = Builder(

@@ -5,13 +5,19 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
 from prefer_fast import choices
 from prefer_fast.cli import options
-from prefer_fast.cli.running import exit_if_failed, protect_inputs, text_output, under_torchrun
+from prefer_fast.cli.running import (
+    exit_if_failed,
+    format_of,
+    protect_inputs,
+    text_output,
+    under_torchrun,
+)
 from prefer_fast.errors import PreferError
 
 if TYPE_CHECKING:
@@ -56,6 +62,7 @@ def classify(
     from prefer_fast import jobs
     from prefer_fast.checkpoints import resume_folder
     from prefer_fast.classifier import Classifier
+    from prefer_fast.labels.vocabulary import repeats
     from prefer_fast.output import write_rows
     from prefer_fast.team import join_team
 
@@ -88,9 +95,9 @@ def classify(
         predictions = source.tracked(run(source, engine, top_k, team, folder), "Classifying", show)
         if team.leads:
             with text_output(output, folder) as stream:
-                rows = _rows(source, predictions, len(set(engine.labels)) < len(engine))
-                k = min(top_k, len(engine))
-                failed = write_rows(rows, format or _format_of(output), stream, k)
+                rows = _rows(source, predictions, bool(repeats(engine.labels)))
+                style = format or format_of(output, choices.OutputFormat)
+                failed = write_rows(rows, style, stream, min(top_k, len(engine)))
         deque(predictions, maxlen=0)  # the other ranks only do their share
     exit_if_failed(failed, source.images)
 
@@ -107,11 +114,6 @@ def _opened(inputs: list[Path]) -> Iterator["list[str] | EmbeddingsFile"]:
     else:
         with open_embeddings(inputs[0]) as file:
             yield file
-
-
-def _format_of(output: Path | None) -> Any:
-    suffix = output.suffix.lower().removeprefix(".") if output else ""
-    return suffix if suffix in get_args(choices.OutputFormat) else "table"
 
 
 def _rows(source: "Source", predictions: Iterable["Prediction"], repeated: bool) -> Iterator["Row"]:

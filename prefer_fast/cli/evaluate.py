@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from prefer_fast import choices
 from prefer_fast.cli import options
-from prefer_fast.cli.running import exit_if_failed, protect_inputs, text_output
+from prefer_fast.cli.running import exit_if_failed, format_of, protect_inputs, text_output
 from prefer_fast.errors import PreferError
 from prefer_fast.evaluation import settings
 from prefer_fast.files import check_writable
@@ -93,8 +93,7 @@ def evaluate(
     if PLOTS.keys() & set(plan.analyses):
         _make_folder(plots)
     findings = study.evaluate(datasets, plan)
-    suffix: Any = output.suffix.lower()[1:] if output else None
-    style = format or (suffix if suffix in get_args(settings.ReportFormat) else "table")
+    style = format or format_of(output, settings.ReportFormat)
     if style != "table" or output:
         print(*report.describe_data(findings), sep="\n", file=sys.stderr)
     with text_output(output) as stream:

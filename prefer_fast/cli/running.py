@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO, get_args
 
 from prefer_fast.errors import PreferError
 from prefer_fast.files import atomic_path
@@ -22,6 +22,12 @@ def protect_inputs(output: Path | None, inputs: Iterable[str | Path | None]) -> 
     for path in inputs:
         if path is not None and Path(path).exists() and output.samefile(path):
             raise PreferError(f"{output} is also an input; choose another name for the output")
+
+
+def format_of(output: Path | None, formats: object) -> Any:
+    """The member of the Literal type `formats` that the output's suffix names, or else a table."""
+    suffix = output.suffix.lower().removeprefix(".") if output else ""
+    return suffix if suffix in get_args(formats) else "table"
 
 
 @contextmanager
