@@ -9,7 +9,7 @@ import numpy as np
 from prefer_fast.errors import PreferError
 from prefer_fast.evaluation.benchmarks import VLCS, VLCS_CLASSES
 from prefer_fast.evaluation.layouts import Listing
-from prefer_fast.labels import Vocabulary, prompt_name, quote_some
+from prefer_fast.labels import Vocabulary, plain_name, quote_some
 
 _CODE = re.compile(r"n?\d+")  # a number or a WordNet id
 
@@ -29,10 +29,10 @@ class Labelling:
         """Folders such as `Alarm_Clock` and `alarm clock` are one class."""
         folders = sorted(set(listing.classes))
         numbered = set(folders) <= VLCS_CLASSES.keys() and VLCS.domains_among(set(listing.domains))
-        spellings = {_plain(folder): folder for folder in reversed(folders)}
+        spellings = {plain_name(folder): folder for folder in reversed(folders)}
         names = sorted(spellings.values())
         positions = {name: at for at, name in enumerate(names)}
-        label_of = {folder: positions[spellings[_plain(folder)]] for folder in folders}
+        label_of = {folder: positions[spellings[plain_name(folder)]] for folder in folders}
         labels = np.array([label_of[folder] for folder in listing.classes])
         vocabulary = Vocabulary([VLCS_CLASSES[name] for name in names] if numbered else names)
         rows, domains = np.arange(len(labels)), np.array(listing.domains)
@@ -65,18 +65,14 @@ class Labelling:
         return replace(self, notes=(*self.notes, note))
 
 
-def _plain(name: str) -> str:
-    return prompt_name(name).casefold()
-
-
 def _positions(names: Sequence[str], vocabulary: Vocabulary) -> list[int]:
     """Each name's place, or -1: by id, by name, by cleaned name, or as a count from 0 or 1."""
     # Of repeated labels the first is taken, as it is the one that wins their tie.
     ordered = list(enumerate(vocabulary.names))[::-1]
     exact = {name: at for at, name in ordered}
     exact |= {id_: at for at, id_ in enumerate(vocabulary.ids or [])}
-    plain = {_plain(name): at for at, name in ordered}
-    found = [exact.get(name, plain.get(_plain(name), -1)) for name in names]
+    plain = {plain_name(name): at for at, name in ordered}
+    found = [exact.get(name, plain.get(plain_name(name), -1)) for name in names]
     if max(found) < 0 and all(map(str.isdecimal, names)):
         numbers = list(map(int, names))
         for first in (0, 1):

@@ -1,6 +1,7 @@
 """From a label as data sets spell it to the words that go into a prompt."""
 
 import re
+import unicodedata
 
 # A first word needs three letters, or to be an acronym: this spares iPod, WiFi and McIntosh.
 _CAMEL_CASE = re.compile(r"(?!Mac[A-Z])(?:[A-Za-z][a-z]{2,}|[A-Z]{2,}?)(?:[A-Z][a-z]+)+\d*")
@@ -31,3 +32,8 @@ def _split_camel_case(word: str) -> str:
     if _CAMEL_CASE.fullmatch(word) and not _BRANDS.match(word):
         return _WORD_START.sub(" ", word)
     return word
+
+
+def plain_name(name: str) -> str:
+    """What two spellings of one class share, whatever their case, underscores or Unicode form."""
+    return unicodedata.normalize("NFC", prompt_name(name)).casefold()

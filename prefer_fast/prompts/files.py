@@ -2,7 +2,6 @@
 
 import os
 import re
-import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from prefer_fast import limits
 from prefer_fast.errors import PreferError
 from prefer_fast.files import PathLike, read_text
-from prefer_fast.labels import Vocabulary, prompt_name, quote_some
+from prefer_fast.labels import Vocabulary, plain_name, quote_some
 from prefer_fast.labels.documents import load_json
 from prefer_fast.labels.vocabulary import is_unicode, quote
 
@@ -81,20 +80,16 @@ def _keys(vocabulary: Vocabulary, prompts: Mapping[str, object]) -> Iterator[str
             yield name
         else:
             by_plain_name = by_plain_name or _by_plain_name(prompts)
-            keys = by_plain_name.get(_plain_name(name), [])
+            keys = by_plain_name.get(plain_name(name), [])
             if len(keys) > 1:
                 raise PreferError(f"the label {quote(name)} matches each of {quote_some(keys)}")
             yield keys[0] if keys else None
 
 
-def _plain_name(name: str) -> str:
-    return unicodedata.normalize("NFC", prompt_name(name)).casefold()
-
-
 def _by_plain_name(keys: Iterable[str]) -> dict[str, list[str]]:
     groups: dict[str, list[str]] = {}
     for key in keys:
-        groups.setdefault(_plain_name(key), []).append(key)
+        groups.setdefault(plain_name(key), []).append(key)
     return groups
 
 
