@@ -31,10 +31,9 @@ def build(
     protect_inputs(output, [labels, templates, prompts])
     vocabulary, budget = read_labels(labels), options.parse_keep(keep)
 
-    from prefer_fast import storage
-    from prefer_fast.checkpoints import resume_folder
-    from prefer_fast.classifier import Classifier
-    from prefer_fast.team import join_team
+    from prefer_fast.classifier import Classifier, file_format
+    from prefer_fast.runtime.checkpoints import resume_folder
+    from prefer_fast.runtime.distributed import join_team
 
     team = join_team(under_torchrun())
     with resume_folder(output, team) as folder:
@@ -55,4 +54,4 @@ def build(
             distributed=under_torchrun(),
         )
         if team.leads:
-            storage.save(output, classifier.contents, folder)
+            file_format.save(output, classifier.contents, folder)

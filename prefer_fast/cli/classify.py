@@ -21,10 +21,10 @@ from prefer_fast.cli.running import (
 from prefer_fast.errors import PreferError
 
 if TYPE_CHECKING:
-    from prefer_fast.embeddings import EmbeddingsFile
-    from prefer_fast.jobs import Source
+    from prefer_fast.classifier.jobs import Source
+    from prefer_fast.classifier.prediction import Prediction
+    from prefer_fast.encoders.embedding_files import EmbeddingsFile
     from prefer_fast.output import Row
-    from prefer_fast.prediction import Prediction
 
 
 def classify(
@@ -59,12 +59,11 @@ def classify(
         raise PreferError("--method, --keep, --templates and --prompts go with --labels or `build`")
     protect_inputs(output, [*images, classifier, labels, templates, prompts])
 
-    from prefer_fast import jobs
-    from prefer_fast.checkpoints import resume_folder
-    from prefer_fast.classifier import Classifier
+    from prefer_fast.classifier import Classifier, jobs
     from prefer_fast.labels.vocabulary import repeats
     from prefer_fast.output import write_rows
-    from prefer_fast.team import join_team
+    from prefer_fast.runtime.checkpoints import resume_folder
+    from prefer_fast.runtime.distributed import join_team
 
     team = join_team(under_torchrun())
     failed = 0
@@ -104,7 +103,7 @@ def classify(
 
 @contextmanager
 def _opened(inputs: list[Path]) -> Iterator["list[str] | EmbeddingsFile"]:
-    from prefer_fast.embeddings import SUFFIXES, open_embeddings
+    from prefer_fast.encoders.embedding_files import SUFFIXES, open_embeddings
     from prefer_fast.images import find_images
 
     if not any(path.suffix.lower() in SUFFIXES for path in inputs):

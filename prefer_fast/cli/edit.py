@@ -29,10 +29,9 @@ def edit(
         raise PreferError("--prompts describes the labels of --add, which is missing")
     protect_inputs(output, [only, remove, add, prompts])
 
-    from prefer_fast import storage
-    from prefer_fast.checkpoints import resume_folder
-    from prefer_fast.classifier import Classifier
-    from prefer_fast.team import Team
+    from prefer_fast.classifier import Classifier, file_format
+    from prefer_fast.runtime.checkpoints import resume_folder
+    from prefer_fast.runtime.distributed import Team
 
     with resume_folder(output, Team()) as folder:
         edited = Classifier.load(
@@ -44,4 +43,4 @@ def edit(
             edited = edited.remove(remove)
         if add:
             edited = edited.add(add, prompts=prompts, checkpoints=folder)
-        storage.save(output, edited.contents, folder)
+        file_format.save(output, edited.contents, folder)

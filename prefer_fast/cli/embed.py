@@ -20,14 +20,14 @@ def embed(
     precision: options.Precision = "auto",
 ) -> None:
     """Write image embeddings, to classify later or many times. Run it again to resume it."""
-    from prefer_fast import embeddings, jobs
-    from prefer_fast.checkpoints import resume_folder
-    from prefer_fast.encoders import Encoder
+    from prefer_fast.classifier import jobs
+    from prefer_fast.encoders import Encoder, embedding_files
     from prefer_fast.images import find_images
     from prefer_fast.output import terminal_text
-    from prefer_fast.team import join_team
+    from prefer_fast.runtime.checkpoints import resume_folder
+    from prefer_fast.runtime.distributed import join_team
 
-    embeddings.check_suffix(output)
+    embedding_files.check_suffix(output)
     paths = list(map(str, find_images(images)))
     team = join_team(under_torchrun())
     errors = {}
@@ -37,7 +37,9 @@ def embed(
         source = jobs.image_source(paths, encoder)
         batches = source.tracked(jobs.embed(source, team, folder), "Embedding", team.leads)
         if team.leads:
-            errors = embeddings.write_embeddings(output, batches, paths, encoder.identity, folder)
+            errors = embedding_files.write_embeddings(
+                output, batches, paths, encoder.identity, folder
+            )
         deque(batches, maxlen=0)  # the other ranks only do their share
     for cause in errors.values():
         logging.getLogger("prefer_fast").warning("%s", terminal_text(cause))

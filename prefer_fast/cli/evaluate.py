@@ -11,7 +11,7 @@ from prefer_fast.cli import options
 from prefer_fast.cli.running import exit_if_failed, format_of, protect_inputs, text_output
 from prefer_fast.errors import PreferError
 from prefer_fast.evaluation import settings
-from prefer_fast.files import check_writable
+from prefer_fast.runtime.files import check_writable
 
 
 def _repeatable(purpose: str, kind: object, default: str, *more: str) -> Any:

@@ -25,12 +25,12 @@ def inspect(
     format: Literal["table", "json"] = "table",
 ) -> None:
     """Show a classifier's model, method, size and channel counts."""
-    from prefer_fast import storage
-    from prefer_fast.editing import find_classes
+    from prefer_fast.classifier import file_format
+    from prefer_fast.classifier.state import find_classes
     from prefer_fast.evaluation import inspection
 
     protect_inputs(plot, [file])
-    contents = storage.load(file)
+    contents = file_format.load(file)
     positions = find_classes(contents.vocabulary, label or ([0] if plot else []))
     if plot:
         if len(positions) > _MOST_PLOTTED:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TextIO, get_args
 
 from prefer_fast.errors import PreferError
-from prefer_fast.files import atomic_path
+from prefer_fast.runtime.files import atomic_path
 
 
 def under_torchrun() -> bool:

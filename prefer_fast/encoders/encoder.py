@@ -12,12 +12,13 @@ import torch.nn.functional as nnf
 from torch import Tensor
 
 from prefer_fast.choices import DEFAULT_MODEL, Precision, check_choice
-from prefer_fast.container import checksum
-from prefer_fast.devices import DeviceLike, resolve_device, tower_dtypes
 from prefer_fast.encoders.identity import ModelIdentity
+from prefer_fast.encoders.precision import tower_dtypes
 from prefer_fast.errors import PreferError
-from prefer_fast.files import PathLike
-from prefer_fast.prefetch import prefetch
+from prefer_fast.runtime.devices import DeviceLike, resolve_device
+from prefer_fast.runtime.files import PathLike
+from prefer_fast.runtime.prefetch import prefetch
+from prefer_fast.runtime.tensor_file import checksum
 
 if TYPE_CHECKING:
     from prefer_fast.encoders.pixels import Preprocessor

@@ -12,7 +12,7 @@ from huggingface_hub import snapshot_download
 from torch.overrides import TorchFunctionMode
 
 from prefer_fast.errors import PreferError, first_line
-from prefer_fast.files import PathLike
+from prefer_fast.runtime.files import PathLike
 
 _HUB, _FOLDER = "hf-hub:", "local-dir:"
 

@@ -15,7 +15,7 @@ from prefer_fast.evaluation.findings import Record
 from prefer_fast.evaluation.settings import Analysis, Settings
 from prefer_fast.evaluation.trial import Trial, Variant
 from prefer_fast.ops import Rule
-from prefer_fast.progress import progress_bar
+from prefer_fast.runtime.progress import progress_bar
 
 ZERO_SHOT, ENSEMBLE, STABLE = (
     Variant(Rule(method)) for method in ("zero-shot", "ensemble", "stable")

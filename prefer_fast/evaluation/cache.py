@@ -9,10 +9,10 @@ from pathlib import Path
 
 import torch
 
-from prefer_fast import jobs
+from prefer_fast.classifier import jobs
 from prefer_fast.encoders import Encoder, ImageBatch
 from prefer_fast.errors import PreferError
-from prefer_fast.team import Team
+from prefer_fast.runtime.distributed import Team
 
 
 def embed_cached(

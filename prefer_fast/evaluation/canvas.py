@@ -11,8 +11,8 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from prefer_fast.errors import PreferError
-from prefer_fast.files import atomic_path, check_writable
 from prefer_fast.output import terminal_text
+from prefer_fast.runtime.files import atomic_path, check_writable
 
 BLUE, ORANGE, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#777777"
 

@@ -10,16 +10,16 @@ import torch.nn.functional as nnf
 from torch import Tensor
 
 from prefer_fast.choices import check_choice
-from prefer_fast.embeddings import SUFFIXES, EmbeddingsFile, open_embeddings
 from prefer_fast.encoders import Encoder, ImageBatch
+from prefer_fast.encoders.embedding_files import SUFFIXES, EmbeddingsFile, open_embeddings
 from prefer_fast.errors import PreferError, first_line
 from prefer_fast.evaluation.benchmarks import Benchmark, recognise
 from prefer_fast.evaluation.cache import embed_cached
 from prefer_fast.evaluation.labelling import Labelling
 from prefer_fast.evaluation.layouts import arrange, list_images
 from prefer_fast.evaluation.settings import Settings, Split
-from prefer_fast.files import PathLike
 from prefer_fast.labels import Labels, Vocabulary, as_vocabulary
+from prefer_fast.runtime.files import PathLike
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from prefer_fast.classifier.state import Contents
 from prefer_fast.evaluation.findings import Record
 from prefer_fast.labels import quote_some
 from prefer_fast.output import terminal_text
-from prefer_fast.storage import Contents
 
 _STRONGEST = 5
 

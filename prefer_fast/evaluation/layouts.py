@@ -9,9 +9,9 @@ from typing import NamedTuple
 from prefer_fast import limits
 from prefer_fast.errors import PreferError
 from prefer_fast.evaluation.settings import Split
-from prefer_fast.files import read_text
 from prefer_fast.images import find_images
 from prefer_fast.labels import quote_some
+from prefer_fast.runtime.files import read_text
 
 _SPLITS = {
     **dict.fromkeys(("val", "valid", "validation", "crossval"), "val"),

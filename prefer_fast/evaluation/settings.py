@@ -9,7 +9,7 @@ from typing import Literal, get_args
 from prefer_fast import choices
 from prefer_fast.choices import check_choice
 from prefer_fast.errors import PreferError
-from prefer_fast.files import PathLike
+from prefer_fast.runtime.files import PathLike
 
 Analysis = Literal["methods", "table2", "table3", "figure3", "figure4", "channels"]
 ReportFormat = Literal["table", "json", "csv"]

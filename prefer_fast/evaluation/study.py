@@ -5,15 +5,15 @@ from functools import lru_cache
 
 from prefer_fast import ops
 from prefer_fast.choices import DEFAULT_MODEL
-from prefer_fast.descriptions import Descriptions
-from prefer_fast.devices import resolve_device
 from prefer_fast.encoders import Encoder
+from prefer_fast.encoders.class_prompts import Descriptions
 from prefer_fast.evaluation.analyses import ANALYSES, variants
 from prefer_fast.evaluation.datasets import Dataset
 from prefer_fast.evaluation.findings import Findings, Record
 from prefer_fast.evaluation.settings import Settings
 from prefer_fast.evaluation.trial import Trial
 from prefer_fast.prompts.templates import DEFAULT_DOMAINS, template_bank
+from prefer_fast.runtime.devices import resolve_device
 
 
 def evaluate(datasets: Sequence[Dataset], settings: Settings | None = None) -> Findings:

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from prefer_fast import ops
 from prefer_fast.choices import WeightType
-from prefer_fast.descriptions import Descriptions
 from prefer_fast.encoders import Encoder
+from prefer_fast.encoders.class_prompts import Descriptions
 from prefer_fast.evaluation.datasets import Dataset
 from prefer_fast.evaluation.settings import Settings
 from prefer_fast.ops.chunks import row_chunks
-from prefer_fast.progress import progress_bar
+from prefer_fast.runtime.progress import progress_bar
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from typing import Any
 
 from prefer_fast import limits
 from prefer_fast.errors import PreferError
-from prefer_fast.files import PathLike, read_text
 from prefer_fast.labels import columns
 from prefer_fast.labels.documents import in_index_order, load_json, parse_document
 from prefer_fast.labels.tables import parse_table
 from prefer_fast.labels.vocabulary import Vocabulary, check_count, log, quote
+from prefer_fast.runtime.files import PathLike, read_text
 
 Labels = Vocabulary | Iterable[str] | Mapping[Any, str] | os.PathLike[str]
 

@@ -14,6 +14,7 @@ from prefer_fast.choices import Backend
 from prefer_fast.errors import PreferError
 from prefer_fast.ops import torch_scoring
 from prefer_fast.ops.backends import kernels, resolve_backend
+from prefer_fast.ops.custom_op import custom_op
 from prefer_fast.ops.inputs import (
     Array,
     as_class_matrix,
@@ -22,7 +23,6 @@ from prefer_fast.ops.inputs import (
     as_mask,
     check_device,
 )
-from prefer_fast.ops.opaque import opaque
 from prefer_fast.ops.packing import PackedWeights
 from prefer_fast.ops.ranking import TopK, empty_topk
 from prefer_fast.ops.torch_scoring import Weights, count_classes
@@ -96,7 +96,7 @@ def _empty_logits(
     return [images.new_empty(shape, dtype=_logit_type(images, values))]
 
 
-@opaque(_empty_logits)
+@custom_op(_empty_logits)
 def _masked_logits(
     images: Tensor,
     values: Tensor,
@@ -140,7 +140,7 @@ def _empty_topk(
     return list(empty_topk(images, torch.sym_min(k, classes)))
 
 
-@opaque(_empty_topk)
+@custom_op(_empty_topk)
 def _masked_topk(
     images: Tensor,
     values: Tensor,

@@ -9,8 +9,8 @@ from prefer_fast.choices import Backend, Elbow, Method, Score
 from prefer_fast.errors import PreferError
 from prefer_fast.ops import torch_selection
 from prefer_fast.ops.backends import kernels, resolve_backend
+from prefer_fast.ops.custom_op import custom_op
 from prefer_fast.ops.inputs import Array, all_finite, as_class_matrix, as_floats, check_device
-from prefer_fast.ops.opaque import opaque
 from prefer_fast.ops.rule import Rule, Selection, Summary
 
 
@@ -148,7 +148,7 @@ def _select(
     return Selection(mask, weights, counts, centre)
 
 
-@opaque(lambda text, *_: [text.new_empty(text.shape, dtype=torch.float32)])
+@custom_op(lambda text, *_: [text.new_empty(text.shape, dtype=torch.float32)])
 def _channel_scores(text: Tensor, domains: Tensor, score: str, backend: str) -> list[Tensor]:
     scores, spoiled = _engine(backend, text).scores(text, domains, score)
     _refuse(spoiled)
@@ -162,7 +162,7 @@ def _empty_selection(text: Tensor, domains: Tensor, method: str, *_: object) -> 
     return [mask, text.new_empty(text.shape), counts, *centre]
 
 
-@opaque(_empty_selection)
+@custom_op(_empty_selection)
 def _select_channels(
     text: Tensor,
     domains: Tensor,

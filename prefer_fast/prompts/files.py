@@ -8,10 +8,10 @@ from typing import Any
 
 from prefer_fast import limits
 from prefer_fast.errors import PreferError
-from prefer_fast.files import PathLike, read_text
 from prefer_fast.labels import Vocabulary, plain_name, quote_some
 from prefer_fast.labels.documents import load_json
 from prefer_fast.labels.vocabulary import is_unicode, quote
+from prefer_fast.runtime.files import PathLike, read_text
 
 FORMAT = "prefer-fast-prompts"
 VERSION = 1

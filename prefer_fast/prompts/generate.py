@@ -11,13 +11,13 @@ from anyio.from_thread import start_blocking_portal
 
 from prefer_fast import limits
 from prefer_fast.errors import PreferError
-from prefer_fast.files import PathLike
 from prefer_fast.labels import Labels, as_vocabulary, prompt_name
 from prefer_fast.labels.vocabulary import log, quote
-from prefer_fast.progress import progress_bar
 from prefer_fast.prompts import instructions
 from prefer_fast.prompts.instructions import NoAnswerError, class_question, domains_question
 from prefer_fast.prompts.journal import Journal
+from prefer_fast.runtime.files import PathLike
+from prefer_fast.runtime.progress import progress_bar
 
 if TYPE_CHECKING:
     from prefer_fast.prompts.llm import Llm

@@ -10,8 +10,8 @@ from typing import BinaryIO
 
 from prefer_fast import limits
 from prefer_fast.errors import PreferError
-from prefer_fast.files import PathLike, check_writable, read_text
 from prefer_fast.prompts.files import FORMAT, VERSION, parse_prompts
+from prefer_fast.runtime.files import PathLike, check_writable, read_text
 
 _HEADER_START = json.dumps({"format": FORMAT})[:-1]
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from importlib.resources import files
 
 from prefer_fast.errors import PreferError
-from prefer_fast.files import PathLike, read_text
 from prefer_fast.limits import MAX_PROMPT_CHARACTERS, MAX_PROMPTS_PER_CLASS
+from prefer_fast.runtime.files import PathLike, read_text
 
 CLASS_TEMPLATE = "a photo of a {}"
 DEFAULT_DOMAINS = 30

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import prefer_fast as pf
-from prefer_fast import checkpoints
+from prefer_fast.runtime import checkpoints
 from tests.engine.conftest import ANIMALS, many_labels, save_model, tiny_clip
 
 

@@ -26,7 +26,7 @@ for arguments in json.loads(sys.argv[1]):
 """
 KILLED_AFTER_A_STEP = """
 import os, signal
-from prefer_fast import checkpoints
+from prefer_fast.runtime import checkpoints
 write, seen = checkpoints.write_record, []
 def write_or_die(*arguments):
     if seen and os.environ["RANK"] == "1":

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 import prefer_fast as pf
-from prefer_fast import container, storage
+from prefer_fast.classifier import file_format
+from prefer_fast.runtime import tensor_file
 from tests.engine.conftest import ANIMALS, many_labels, save_model, tiny_clip
 
 quick = settings(
@@ -83,8 +84,8 @@ def test_a_cut_or_damaged_file_is_refused_or_unchanged(classifier, saved, data):
 
 
 def test_a_newer_file_says_so(classifier, saved):
-    newer = storage.FORMAT._replace(version=2)
-    container.write_record(saved, newer, storage.to_record(classifier.contents))
+    newer = file_format.FORMAT._replace(version=2)
+    tensor_file.write_record(saved, newer, file_format.to_record(classifier.contents))
     with pytest.raises(pf.PreferError, match=r"newer format version 2.*upgrade"):
         pf.Classifier.load(saved)
 
@@ -100,9 +101,9 @@ def test_a_newer_file_says_so(classifier, saved):
     ],
 )
 def test_a_file_at_odds_with_itself_is_refused(classifier, saved, spoil, cause):
-    record = storage.to_record(classifier.contents)
+    record = file_format.to_record(classifier.contents)
     spoil(record)
-    container.write_record(saved, storage.FORMAT, record)
+    tensor_file.write_record(saved, file_format.FORMAT, record)
     with pytest.raises(pf.PreferError, match=cause):
         pf.Classifier.load(saved)
 
@@ -119,7 +120,7 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(classifier, saved, m
         raise OSError("no space left")
 
     before = saved.read_bytes()
-    monkeypatch.setattr(container, "save_file", fill_disk)
+    monkeypatch.setattr(tensor_file, "save_file", fill_disk)
     with pytest.raises(OSError, match="no space"):
         classifier.save(saved)
     assert (saved.read_bytes(), list(saved.parent.iterdir())) == (before, [saved])

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from prefer_fast import limits
-from prefer_fast.container import Format, Record, content_hash, read_record, write_record
-from prefer_fast.files import PathLike, check_writable, is_stream
-from prefer_fast.team import Team
+from prefer_fast.runtime.distributed import Team
+from prefer_fast.runtime.files import PathLike, check_writable, is_stream
+from prefer_fast.runtime.tensor_file import Format, Record, content_hash, read_record, write_record
 
 Step = TypeVar("Step")
 

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from prefer_fast import ops
 from prefer_fast.choices import Backend
+from prefer_fast.classifier.state import Contents
 from prefer_fast.errors import PreferError
-from prefer_fast.storage import Contents
-from prefer_fast.team import Team
+from prefer_fast.runtime.distributed import Team
 
 
 class Head(nn.Module):

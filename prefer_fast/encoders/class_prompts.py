@@ -8,11 +8,11 @@ from torch import Tensor
 
 from prefer_fast.encoders import Encoder
 from prefer_fast.errors import PreferError
-from prefer_fast.files import PathLike
 from prefer_fast.labels import Vocabulary, prompt_name
-from prefer_fast.prefetch import prefetch
 from prefer_fast.prompts.files import sentences_for
 from prefer_fast.prompts.templates import CLASS_TEMPLATE, around_slots, as_templates
+from prefer_fast.runtime.files import PathLike
+from prefer_fast.runtime.prefetch import prefetch
 
 if TYPE_CHECKING:
     from prefer_fast.encoders.tokens import Tokens

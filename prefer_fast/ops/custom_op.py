@@ -9,7 +9,7 @@ from torch import Tensor
 Operation = Callable[..., list[Tensor]]
 
 
-def opaque(shapes: Operation) -> Callable[[Operation], Operation]:
+def custom_op(shapes: Operation) -> Callable[[Operation], Operation]:
     """Register a function as a custom operator, whose empty outputs `shapes` makes.
 
     Eager calls skip the dispatcher, which costs more than a small kernel does.

@@ -15,10 +15,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from prefer_fast.container import json_tensor, tensor_json, write_safetensors
 from prefer_fast.encoders import ImageBatch, ModelIdentity
 from prefer_fast.errors import PreferError, first_line
-from prefer_fast.files import atomic_path
+from prefer_fast.runtime.files import atomic_path
+from prefer_fast.runtime.tensor_file import json_tensor, tensor_json, write_safetensors
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
 

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from prefer_fast import ops
-from prefer_fast.checkpoints import replay
 from prefer_fast.choices import Backend
-from prefer_fast.container import Record, content_hash
-from prefer_fast.descriptions import Descriptions
+from prefer_fast.classifier.state import Contents
 from prefer_fast.encoders import Encoder
-from prefer_fast.files import PathLike
-from prefer_fast.progress import progress_bar
-from prefer_fast.storage import Contents
-from prefer_fast.team import Team
+from prefer_fast.encoders.class_prompts import Descriptions
+from prefer_fast.runtime.checkpoints import replay
+from prefer_fast.runtime.distributed import Team
+from prefer_fast.runtime.files import PathLike
+from prefer_fast.runtime.progress import progress_bar
+from prefer_fast.runtime.tensor_file import Record, content_hash
 
 log = logging.getLogger("prefer_fast")
 

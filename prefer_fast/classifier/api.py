@@ -9,22 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prefer_fast import choices, editing, ops, storage
-from prefer_fast.building import Builder
+from prefer_fast import choices, ops
 from prefer_fast.choices import Backend, Precision
-from prefer_fast.descriptions import Descriptions, Prompts, Templates
-from prefer_fast.devices import DeviceLike, resolve_device
-from prefer_fast.embeddings import as_embeddings
+from prefer_fast.classifier import file_format, state
+from prefer_fast.classifier.build import Builder
+from prefer_fast.classifier.head import Head
+from prefer_fast.classifier.prediction import Prediction
 from prefer_fast.encoders import Encoder, ModelIdentity, ModelSource
+from prefer_fast.encoders.class_prompts import Descriptions, Prompts, Templates
+from prefer_fast.encoders.embedding_files import as_embeddings
 from prefer_fast.errors import PreferError
-from prefer_fast.files import PathLike
-from prefer_fast.head import Head
 from prefer_fast.images import as_image_list
 from prefer_fast.labels import Labels, as_vocabulary, report_repeats
 from prefer_fast.ops.inputs import as_count
-from prefer_fast.prediction import Prediction
-from prefer_fast.progress import progress_bar
-from prefer_fast.team import Team, join_team
+from prefer_fast.runtime.devices import DeviceLike, resolve_device
+from prefer_fast.runtime.distributed import Team, join_team
+from prefer_fast.runtime.files import PathLike
+from prefer_fast.runtime.progress import progress_bar
 
 log = logging.getLogger("prefer_fast")
 
@@ -37,7 +38,7 @@ class Classifier:
 
     def __init__(
         self,
-        contents: storage.Contents,
+        contents: state.Contents,
         model: "ModelSource | None" = None,
         device: DeviceLike = None,
         precision: Precision = "auto",
@@ -95,11 +96,11 @@ class Classifier:
         backend: Backend = "auto",
     ) -> "Classifier":
         """`model` says where the file's model is now, if it has moved or has no name."""
-        return cls(storage.load(path), model, device, precision, backend)
+        return cls(file_format.load(path), model, device, precision, backend)
 
     def save(self, path: PathLike) -> None:
         """Write a safetensors file. An existing one is replaced only by a whole new one."""
-        storage.save(path, self.contents)
+        file_format.save(path, self.contents)
 
     @property
     def labels(self) -> list[str]:
@@ -192,7 +193,7 @@ class Classifier:
     ) -> "Classifier":
         """A classifier with more classes. The centre stays, so no existing logit changes."""
         old, added = self.contents, as_vocabulary(labels)
-        vocabulary = editing.joined_vocabulary(old.vocabulary, added)
+        vocabulary = state.joined_vocabulary(old.vocabulary, added)
         if old.templates is None and prompts is None:
             raise PreferError(
                 "this classifier was built from prompts; the new labels need some too"
@@ -203,20 +204,20 @@ class Classifier:
         builder = Builder(
             self.encoder, old.rule, old.weights.dtype, self.backend, Team(), progress, checkpoints
         )
-        return self._with(editing.join(old, builder.build(descriptions, old.centre), vocabulary))
+        return self._with(state.join(old, builder.build(descriptions, old.centre), vocabulary))
 
-    def subset(self, classes: editing.Classes) -> "Classifier":
+    def subset(self, classes: state.Classes) -> "Classifier":
         """A classifier of these classes alone, given by name, id or position, in this order."""
-        positions = editing.find_classes(self.contents.vocabulary, classes)
-        return self._with(editing.take(self.contents, positions))
+        positions = state.find_classes(self.contents.vocabulary, classes)
+        return self._with(state.take(self.contents, positions))
 
-    def remove(self, classes: editing.Classes) -> "Classifier":
+    def remove(self, classes: state.Classes) -> "Classifier":
         """A classifier without these classes, given by name, id or position."""
-        dropped = set(editing.find_classes(self.contents.vocabulary, classes))
+        dropped = set(state.find_classes(self.contents.vocabulary, classes))
         kept = [position for position in range(len(self)) if position not in dropped]
-        return self._with(editing.take(self.contents, kept))
+        return self._with(state.take(self.contents, kept))
 
-    def _with(self, contents: storage.Contents) -> "Classifier":
+    def _with(self, contents: state.Contents) -> "Classifier":
         model = self.__dict__.get("encoder", self._source)
         return type(self)(contents, model, self.device, self.precision, self.backend)
 

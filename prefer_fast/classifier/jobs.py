@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from prefer_fast import storage
-from prefer_fast.checkpoints import replay
-from prefer_fast.classifier import Classifier
-from prefer_fast.container import Record, checksum, content_hash
-from prefer_fast.embeddings import EmbeddingsFile
+from prefer_fast.classifier import file_format
+from prefer_fast.classifier.api import Classifier
+from prefer_fast.classifier.head import SplitHead
+from prefer_fast.classifier.prediction import Prediction
 from prefer_fast.encoders import Encoder, ImageBatch
-from prefer_fast.head import SplitHead
-from prefer_fast.prediction import Prediction
-from prefer_fast.progress import progress_bar
-from prefer_fast.team import Team
+from prefer_fast.encoders.embedding_files import EmbeddingsFile
+from prefer_fast.runtime.checkpoints import replay
+from prefer_fast.runtime.distributed import Team
+from prefer_fast.runtime.progress import progress_bar
+from prefer_fast.runtime.tensor_file import Record, checksum, content_hash
 
 Result = TypeVar("Result")
 
@@ -132,4 +132,4 @@ def classify_split(
 
 
 def _digest(classifier: Classifier) -> str:
-    return checksum(storage.to_record(classifier.contents).tensors, repr(classifier.model))
+    return checksum(file_format.to_record(classifier.contents).tensors, repr(classifier.model))

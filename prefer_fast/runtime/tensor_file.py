@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from prefer_fast.errors import PreferError, first_line
-from prefer_fast.files import PathLike, atomic_path, is_stream
+from prefer_fast.runtime.files import PathLike, atomic_path, is_stream
 
 _KEY = "prefer_fast"
 

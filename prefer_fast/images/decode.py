@@ -1,10 +1,8 @@
-"""Finding image files, and reading any picture as upright RGB."""
+"""Reading any picture as upright RGB."""
 
 import io
 import os
-import stat
 import threading
-from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
@@ -14,7 +12,6 @@ from PIL import ExifTags, Image
 
 from prefer_fast import limits
 from prefer_fast.errors import PreferError, first_line
-from prefer_fast.files import PathLike
 
 ImageSource = Any  # a path, a PIL image, or a uint8 array or tensor
 
@@ -35,7 +32,6 @@ IMAGE_SUFFIXES = (
     ".heif",
     ".hif",
 )
-_SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
 
 # ImageOps.exif_transpose also rewrites the metadata, which fails on many cameras' files.
 _UPRIGHT = {
@@ -51,31 +47,6 @@ _CHANNEL_COUNTS = (1, 3, 4)
 
 # A caller's PIL image decodes on first use, and may be in the list twice. Each has one of these.
 _LOCKS = [threading.Lock() for _ in range(61)]
-
-
-def find_images(paths: PathLike | Iterable[PathLike]) -> list[Path]:
-    """The named files, and the images under the named folders in order of name."""
-    given = [Path(paths)] if isinstance(paths, str | os.PathLike) else list(map(Path, paths))
-    found: list[Path] = []
-    for path in given:
-        try:
-            is_folder = stat.S_ISDIR(path.stat().st_mode)
-        except OSError as error:
-            raise PreferError(f"cannot read {path}: {error.strerror}") from error
-        found.extend(_walk(path, ()) if is_folder else [path])
-    if not found:
-        raise PreferError(f"there are no images in {', '.join(map(str, given)) or 'an empty list'}")
-    return found
-
-
-def as_image_list(images: Any) -> Sequence[ImageSource]:
-    """Sources for `load_image` from one source, folders, an iterable or a [B, ...] batch."""
-    if _is_pixel_array(images):
-        return list(images) if images.ndim == 4 else [images]
-    single = isinstance(images, str | bytes | os.PathLike) or not isinstance(images, Iterable)
-    sources = [images] if single else list(images)
-    # A folder among files is left to fail: expanding it would shift the results after it.
-    return find_images(sources) if sources and all(map(_is_folder, sources)) else sources
 
 
 def load_image(source: ImageSource, *, at_least: int | None = None) -> Image.Image:
@@ -95,32 +66,7 @@ def load_image(source: ImageSource, *, at_least: int | None = None) -> Image.Ima
         raise PreferError(f"cannot read {source if is_path else 'an image'}: {cause}") from error
 
 
-def _walk(folder: Path, ancestors: tuple[str, ...]) -> Iterator[Path]:
-    real_path = os.path.realpath(folder)
-    if real_path in ancestors:
-        return  # a link back up the tree
-    try:
-        with os.scandir(folder) as listing:
-            entries = sorted(listing, key=lambda entry: entry.name)
-    except OSError:
-        yield folder  # so that it gets an error row, like any unreadable file
-        return
-    for entry in entries:
-        if entry.name.startswith(".") or entry.name in _SYSTEM_FOLDERS:
-            continue
-        is_link = entry.is_symlink()
-        if _is_folder(entry.path) if is_link else entry.is_dir():
-            yield from _walk(folder / entry.name, (*ancestors, real_path))
-        elif entry.name.lower().endswith(IMAGE_SUFFIXES) and (is_link or entry.is_file()):
-            yield folder / entry.name
-
-
-def _is_folder(source: ImageSource) -> bool:
-    # Path.is_dir raises where it may not look, and takes "" for the working folder.
-    return isinstance(source, str | os.PathLike) and os.path.isdir(source)  # noqa: PTH112
-
-
-def _is_pixel_array(source: ImageSource) -> bool:
+def is_pixel_array(source: ImageSource) -> bool:
     """True for a tensor or an array of numbers; an array of paths is just a list."""
     return hasattr(source, "ndim") and getattr(source.dtype, "kind", "u") not in "OSTU"
 
@@ -150,7 +96,7 @@ def _open(file: IO[bytes]) -> Image.Image:
 
 
 def _from_array(source: ImageSource) -> Image.Image:
-    if not _is_pixel_array(source):
+    if not is_pixel_array(source):
         raise PreferError(f"expected a path, a PIL image or an array, not {type(source).__name__}")
     if not str(source.dtype).endswith("uint8"):
         raise PreferError(f"pixels must be uint8, from 0 to 255, not {source.dtype}")

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from prefer_fast.devices import DeviceLike
 from prefer_fast.errors import PreferError, first_line
+from prefer_fast.runtime.devices import DeviceLike
 
 Item = TypeVar("Item")
 

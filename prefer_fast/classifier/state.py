@@ -1,19 +1,33 @@
-"""Taking classes out of a classifier and putting classes in, leaving the others bit for bit."""
+"""What a classifier holds, and edits to its classes that leave the others bit for bit."""
 
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from numbers import Integral
 from os import PathLike
 from typing import TypeAlias
 
 import torch
+from torch import Tensor
 
+from prefer_fast.encoders import ModelIdentity
 from prefer_fast.errors import PreferError
 from prefer_fast.labels import Vocabulary, quote_some, read_labels
-from prefer_fast.ops import PackedWeights
-from prefer_fast.storage import Contents
+from prefer_fast.ops import PackedWeights, Rule
 
 Classes: TypeAlias = Iterable[str | int] | Vocabulary | PathLike[str]
+
+
+@dataclass(frozen=True)
+class Contents:
+    """Everything that a classifier is, on the CPU."""
+
+    vocabulary: Vocabulary
+    model: ModelIdentity
+    rule: Rule
+    templates: list[str] | None  # None where each class had its own sentences
+    weights: PackedWeights  # [C, F], the mask folded in and the centre taken out
+    counts: Tensor  # int16 [C]: channels kept
+    centre: Tensor  # float32 [F]
 
 
 def find_classes(vocabulary: Vocabulary, classes: Classes) -> list[int]:

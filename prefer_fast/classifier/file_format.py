@@ -2,7 +2,7 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +10,14 @@ import torch
 from torch import Tensor
 
 from prefer_fast import limits
-from prefer_fast.container import (
+from prefer_fast.classifier.state import Contents
+from prefer_fast.encoders import ModelIdentity
+from prefer_fast.errors import PreferError, first_line
+from prefer_fast.labels import Vocabulary
+from prefer_fast.ops import PackedWeights, Rule
+from prefer_fast.prompts.templates import as_templates
+from prefer_fast.runtime.files import PathLike
+from prefer_fast.runtime.tensor_file import (
     Format,
     Record,
     json_tensor,
@@ -18,12 +25,6 @@ from prefer_fast.container import (
     tensor_json,
     write_record,
 )
-from prefer_fast.encoders import ModelIdentity
-from prefer_fast.errors import PreferError, first_line
-from prefer_fast.files import PathLike
-from prefer_fast.labels import Vocabulary
-from prefer_fast.ops import PackedWeights, Rule
-from prefer_fast.prompts.templates import as_templates
 
 FORMAT = Format("prefer-fast classifier", 1, limits.MAX_CLASSIFIER_BYTES)
 
@@ -31,19 +32,6 @@ FORMAT = Format("prefer-fast classifier", 1, limits.MAX_CLASSIFIER_BYTES)
 _BITMAP_SHARE = 0.7
 _ROWS_AT_ONCE = 4096
 _SAME_SIZED_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32}
-
-
-@dataclass(frozen=True)
-class Contents:
-    """Everything that a classifier is, on the CPU."""
-
-    vocabulary: Vocabulary
-    model: ModelIdentity
-    rule: Rule
-    templates: list[str] | None  # None where each class had its own sentences
-    weights: PackedWeights  # [C, F], the mask folded in and the centre taken out
-    counts: Tensor  # int16 [C]: channels kept
-    centre: Tensor  # float32 [F]
 
 
 def to_record(contents: Contents) -> Record:

@@ -1,0 +1,1 @@
+"""What long jobs stand on: devices, ranks, threads, files and progress bars."""
