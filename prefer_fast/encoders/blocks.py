@@ -57,21 +57,29 @@ class Linear:
 
 
 class Norm:
-    """A layer norm in the given precision."""
+    """A layer norm that reads `dtype` and gives `out_dtype`."""
 
-    def __init__(self, norm: nn.LayerNorm, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, norm: nn.LayerNorm, device: torch.device, dtype: torch.dtype, out_dtype: torch.dtype
+    ) -> None:
         self.weight, self.bias = norm.weight.to(device, dtype), norm.bias.to(device, dtype)
-        self.eps = norm.eps
+        self.eps, self.out_dtype = norm.eps, out_dtype
 
     def __call__(self, x: Tensor) -> Tensor:
-        return nnf.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
+        normed = nnf.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
+        return normed.to(self.out_dtype)
 
 
 class Block:
-    def __init__(self, block: Any, device: torch.device, dtype: torch.dtype) -> None:
+    """Products are in `dtype`. The residual stream, and the norms that read it, may be wider."""
+
+    def __init__(
+        self, block: Any, device: torch.device, dtype: torch.dtype, residual_dtype: torch.dtype
+    ) -> None:
         attention, up, down = block.attn, block.mlp.c_fc, block.mlp.c_proj
         self.heads = attention.num_heads
-        self.norm_1, self.norm_2 = Norm(block.ln_1, device, dtype), Norm(block.ln_2, device, dtype)
+        self.norm_1 = Norm(block.ln_1, device, residual_dtype, dtype)
+        self.norm_2 = Norm(block.ln_2, device, residual_dtype, dtype)
         self.qkv = Linear(attention.in_proj_weight, attention.in_proj_bias, device, dtype)
         self.out = Linear(attention.out_proj.weight, attention.out_proj.bias, device, dtype)
         # QuickGELU(x) = swish(slope * x) / slope: one pass instead of three.
@@ -101,9 +109,12 @@ class PooledTransformer:
         projection: Tensor,
         device: torch.device,
         dtype: torch.dtype,
+        residual_dtype: torch.dtype,
     ) -> None:
-        self.blocks = [Block(block, device, dtype) for block in transformer.resblocks]
-        self.norm = Norm(norm, device, dtype)
+        self.blocks = [
+            Block(block, device, dtype, residual_dtype) for block in transformer.resblocks
+        ]
+        self.norm = Norm(norm, device, residual_dtype, dtype)
         self.project = Linear(projection.T, None, device, dtype)
 
     @staticmethod

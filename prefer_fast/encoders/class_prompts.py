@@ -12,7 +12,6 @@ from prefer_fast.labels import Vocabulary, prompt_name
 from prefer_fast.prompts.files import sentences_for
 from prefer_fast.prompts.templates import CLASS_TEMPLATE, around_slots, as_templates
 from prefer_fast.runtime.files import PathLike
-from prefer_fast.runtime.prefetch import prefetch
 
 if TYPE_CHECKING:
     from prefer_fast.encoders.tokens import Tokens
@@ -68,7 +67,10 @@ class Descriptions:
         return names, self.templates or []
 
     def embed(self, encoder: Encoder, chunks: Sequence[range]) -> Iterator[EmbeddedChunk]:
-        """One result for each chunk. The next chunk is tokenized while this one is encoded."""
+        """One result for each chunk. The next chunk is tokenized while a GPU encodes this one.
+
+        That takes no thread, which would only hold the GIL against the one that queues the work.
+        """
         if not chunks:
             return
         tower = encoder.text
@@ -80,10 +82,13 @@ class Descriptions:
             plain = [name.join(around_slots(CLASS_TEMPLATE)) for name in names]
             return tower.tokenize_texts(plain + [s for c in chunk for s in self.sentences[c]])
 
-        for chunk, tokens in zip(chunks, prefetch(tokenize, chunks, 1, ahead=1), strict=True):
-            embeddings = tower(tokens)
+        upcoming = map(tokenize, chunks)
+        tokens = next(upcoming)
+        for chunk in chunks:
+            embeddings, cut_prompts = tower(tokens), tokens.cut
+            tokens = next(upcoming, tokens)
             plain, domains = embeddings[: len(chunk)], embeddings[len(chunk) :]
-            yield EmbeddedChunk(self._groups(chunk, plain, domains), tokens.cut)
+            yield EmbeddedChunk(self._groups(chunk, plain, domains), cut_prompts)
 
     def _groups(self, chunk: range, plain: Tensor, domains: Tensor) -> list[Group]:
         if not self.sentences:

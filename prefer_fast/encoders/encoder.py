@@ -13,9 +13,9 @@ from torch import Tensor
 
 from prefer_fast.choices import DEFAULT_MODEL, Precision, check_choice
 from prefer_fast.encoders.identity import ModelIdentity
-from prefer_fast.encoders.precision import tower_dtypes
+from prefer_fast.encoders.precision import own_precision, tower_dtypes
 from prefer_fast.errors import PreferError
-from prefer_fast.runtime.devices import DeviceLike, resolve_device
+from prefer_fast.runtime.devices import DeviceLike, own_cores, resolve_device
 from prefer_fast.runtime.files import PathLike
 from prefer_fast.runtime.prefetch import prefetch
 from prefer_fast.runtime.tensor_file import checksum
@@ -121,7 +121,7 @@ class Encoder:
         preprocessor, _ = self._vision
         on_gpu = self.device.type == "cuda"
         size = 256 if on_gpu else 8
-        threads = min(os.cpu_count() or 1, 32) if on_gpu else torch.get_num_threads()
+        threads = min(own_cores(), 32) if on_gpu else torch.get_num_threads()
         sources = (source for group in groups for source in group)
         crops = prefetch(preprocessor.crop, sources, threads, ahead=max(2 * size, 2 * threads))
         for group in groups:
@@ -139,7 +139,7 @@ class Encoder:
         good = [row for row, crop in enumerate(crops) if not isinstance(crop, str)]
         out.fill_(torch.nan)
         if good:
-            with torch.autocast(self.device.type, enabled=False):
+            with own_precision(self.device):
                 features = tower(preprocessor.batch([crops[row] for row in good]))
             # A list index would make the host wait for the device.
             rows = slice(None) if len(good) == len(crops) else good

@@ -1,8 +1,16 @@
 """Which number types the towers compute in."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from prefer_fast.choices import Precision
+from prefer_fast.ops.accumulation import exact_convolutions, exact_products
+
+# Of an image tower's first layer. A flat colour repeats one rounding error over a whole drawing,
+# so 16 bits there cost more accuracy than in all the other layers together.
+INPUT_DTYPE = torch.float32
 
 
 def tower_dtypes(
@@ -17,3 +25,19 @@ def tower_dtypes(
     # its rounding would be stored in the classifier for good.
     fast = plain_vit and torch.cpu._is_avx512_bf16_supported()
     return torch.float32, torch.bfloat16 if fast else torch.float32
+
+
+@contextmanager
+def own_precision(device: torch.device) -> Iterator[None]:
+    """Keep the caller's autocast, and TF32, away from a tower."""
+    with (
+        torch.autocast(device.type, enabled=False),
+        exact_products(device),
+        exact_convolutions(device),
+    ):
+        yield
+
+
+def autocast_to(dtype: torch.dtype, device: torch.device) -> torch.autocast:
+    """For the towers that run through open_clip, whose weights stay in float32."""
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)

@@ -1,5 +1,6 @@
 """CLIP's ResNet with its batch norms folded away and its pooling cut to the one query it uses."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,26 +11,32 @@ from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_weights
 
 from prefer_fast.encoders.blocks import Linear, uses_onednn
+from prefer_fast.encoders.precision import INPUT_DTYPE
 
 
 class _Convolution:
-    """A convolution, its batch norm and a ReLU as one operation, channels last."""
+    """A convolution, its batch norm and a ReLU, channels last."""
 
     def __init__(
         self, conv: Any, norm: Any, device: torch.device, dtype: torch.dtype, relu: bool = True
     ) -> None:
-        weight, bias = fuse_conv_bn_weights(
-            conv.weight, None, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
-        )
-        self.weight = weight.detach().to(device, dtype, memory_format=torch.channels_last)
-        self.bias = bias.detach().to(device, dtype)
         self.stride, self.padding, self.relu = conv.stride, conv.padding, relu
         self.onednn = uses_onednn(device, dtype)
         self.packed: dict[torch.Size, Tensor] = {}
+        weight, self.bias, self.norm = conv.weight, None, None
+        if self.onednn or dtype == torch.float32:
+            statistics = norm.running_mean, norm.running_var, norm.eps
+            weight, bias = fuse_conv_bn_weights(weight, None, *statistics, norm.weight, norm.bias)
+            self.bias = bias.detach().to(device, dtype)
+        else:
+            # Folded weights lose accuracy in 16 bits, and a GPU takes a pass for the bias anyway.
+            self.norm = copy.deepcopy(norm).to(device)
+        self.weight = weight.detach().to(device, dtype, memory_format=torch.channels_last)
 
     def __call__(self, x: Tensor) -> Tensor:
         if not self.onednn:
             x = nnf.conv2d(x, self.weight, self.bias, self.stride, self.padding)
+            x = x if self.norm is None else self.norm(x)
             return x.relu_() if self.relu else x
         onednn, geometry = torch.ops.mkldnn, (self.padding, self.stride, (1, 1), 1)
         # The best layout for the weights depends on the size of the image.
@@ -60,7 +67,8 @@ class FoldedResNet:
 
     def __init__(self, visual: Any, device: torch.device, dtype: torch.dtype) -> None:
         self.dtype = dtype
-        stem = (visual.conv1, visual.bn1), (visual.conv2, visual.bn2), (visual.conv3, visual.bn3)
+        self.input_layer = _Convolution(visual.conv1, visual.bn1, device, INPUT_DTYPE)
+        stem = (visual.conv2, visual.bn2), (visual.conv3, visual.bn3)
         stages = visual.layer1, visual.layer2, visual.layer3, visual.layer4
         self.layers: list[Callable[[Tensor], Tensor]] = [
             *(_Convolution(conv, norm, device, dtype) for conv, norm in stem),
@@ -80,7 +88,7 @@ class FoldedResNet:
         self.value_bias = pool.v_proj.bias.to(device, dtype)
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        x = pixels.to(self.dtype, memory_format=torch.channels_last)
+        x = self.input_layer(pixels.contiguous(memory_format=torch.channels_last)).to(self.dtype)
         for layer in self.layers:
             x = layer(x)
         x = x.flatten(2).transpose(1, 2)

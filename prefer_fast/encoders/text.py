@@ -9,6 +9,7 @@ import torch.nn.functional as nnf
 from torch import Tensor
 
 from prefer_fast.encoders.blocks import PooledTransformer
+from prefer_fast.encoders.precision import autocast_to, own_precision
 from prefer_fast.encoders.prefix_tree import TREE_SIZES, prefix_trees
 from prefer_fast.encoders.tokens import PromptTokenizer, Tokens, as_plain_text
 from prefer_fast.prompts.templates import around_slots
@@ -26,7 +27,7 @@ class TreeTextTower:
         self.token_embedding = tower.token_embedding.weight.to(device)
         self.position_embedding = tower.positional_embedding.to(device)
         self.transformer = PooledTransformer(
-            tower.transformer, tower.ln_final, tower.text_projection, device, dtype
+            tower.transformer, tower.ln_final, tower.text_projection, device, dtype, dtype
         )
         prompts = PromptTokenizer(tokenizer)
         self.tokenize_texts, self.tokenize_templates = prompts.texts, prompts.templates
@@ -52,11 +53,13 @@ class TreeTextTower:
         """Unit embeddings, float32 [N, F]."""
         ids, lengths = tokens.ids.to(self.device), tokens.lengths.to(self.device)
         embeddings = torch.empty(len(ids), self.channels, dtype=torch.float32, device=self.device)
-        for rows, tree in prefix_trees(ids, lengths, TREE_SIZES[self.device.type], self.dtype):
-            x = self.token_embedding[tree.ids] + self.position_embedding[tree.positions]
-            with torch.autocast(self.device.type, enabled=False):
+        # Making a tree waits for the device. With all of them made first, the rest is only queued.
+        trees = list(prefix_trees(ids, lengths, TREE_SIZES[self.device.type], self.dtype))
+        with own_precision(self.device):
+            for rows, tree in trees:
+                x = self.token_embedding[tree.ids] + self.position_embedding[tree.positions]
                 features = self.transformer(x.to(self.dtype), tree.attend, tree.ends)
-            embeddings[rows] = nnf.normalize(features.float(), dim=1)
+                embeddings[rows] = nnf.normalize(features.float(), dim=1)
         return embeddings
 
 
@@ -82,7 +85,7 @@ class PaddedTextTower:
 
     def __call__(self, tokens: Tokens) -> Tensor:
         """Unit embeddings, float32 [N, F]."""
-        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+        with own_precision(self.device), autocast_to(self.dtype, self.device):
             batches = tokens.ids.to(self.device).split(self.batch)
             features = torch.cat([self.model.encode_text(batch) for batch in batches])
         return nnf.normalize(features.float(), dim=1)

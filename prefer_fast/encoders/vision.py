@@ -12,6 +12,7 @@ from open_clip.transformer import VisionTransformer
 from torch import Tensor, nn
 
 from prefer_fast.encoders.blocks import Linear, Norm, PooledTransformer, uses_onednn
+from prefer_fast.encoders.precision import INPUT_DTYPE, autocast_to
 from prefer_fast.encoders.resnet import FoldedResNet
 
 
@@ -19,18 +20,17 @@ class ClassTokenViT:
     """A vision transformer that pools its class token, so its last block serves that token only."""
 
     def __init__(self, visual: Any, device: torch.device, dtype: torch.dtype) -> None:
-        self.dtype = dtype
+        # float16 is chosen to be close to float32, and rounding every sum would triple its error.
+        residual_dtype = torch.float32 if dtype == torch.float16 else dtype
         self.patch = visual.patch_size
-        # Rounding the pixels to bfloat16 would cost more accuracy than all the blocks together.
-        self.pixel_dtype = torch.float32 if dtype == torch.bfloat16 else dtype
-        self.embed = Linear(visual.conv1.weight.flatten(1), None, device, self.pixel_dtype)
-        self.class_token = visual.class_embedding.to(device, self.pixel_dtype)
-        self.positions = visual.positional_embedding.to(device, self.pixel_dtype)
-        self.norm = Norm(visual.ln_pre, device, self.pixel_dtype)
+        self.embed = Linear(visual.conv1.weight.flatten(1), None, device, INPUT_DTYPE)
+        self.class_token = visual.class_embedding.to(device, INPUT_DTYPE)
+        self.positions = visual.positional_embedding.to(device, INPUT_DTYPE)
+        self.norm = Norm(visual.ln_pre, device, INPUT_DTYPE, residual_dtype)
         by_products = dtype == torch.bfloat16 and uses_onednn(device, dtype)
         self.attend = _attend_by_products if by_products else _attend
         self.transformer = PooledTransformer(
-            visual.transformer, visual.ln_post, visual.proj, device, dtype
+            visual.transformer, visual.ln_post, visual.proj, device, dtype, residual_dtype
         )
 
     @staticmethod
@@ -45,12 +45,12 @@ class ClassTokenViT:
 
     def __call__(self, pixels: Tensor) -> Tensor:
         images, (height, width) = len(pixels), self.patch
-        patches = pixels.to(self.pixel_dtype).unfold(2, height, height).unfold(3, width, width)
+        patches = pixels.unfold(2, height, height).unfold(3, width, width)
         patches = patches.permute(0, 2, 3, 1, 4, 5).reshape(-1, 3 * height * width)
         x = self.embed(patches).unflatten(0, (images, -1))
         x = torch.cat([self.class_token.expand(images, 1, -1), x], 1) + self.positions
         class_rows = torch.arange(images, device=x.device) * x.shape[1]
-        x = self.norm(x.flatten(0, 1)).to(self.dtype)
+        x = self.norm(x.flatten(0, 1))
         return self.transformer(x, partial(self.attend, images), class_rows)
 
 
@@ -70,6 +70,14 @@ def _attend_by_products(images: int, qkv: Tensor) -> Tensor:
     return attended.view(len(qkv), -1)
 
 
+def _without_autocast(layer: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
+    def forward(pixels: Tensor) -> Tensor:
+        with autocast_to(INPUT_DTYPE, pixels.device):
+            return layer(pixels)
+
+    return forward
+
+
 def image_tower(model: Any, device: torch.device, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
     if type(model) in (open_clip.CLIP, open_clip.CustomTextCLIP):
         if ClassTokenViT.fits(model.visual):
@@ -77,9 +85,12 @@ def image_tower(model: Any, device: torch.device, dtype: torch.dtype) -> Callabl
         if type(model.visual) is ModifiedResNet and type(model.visual.bn1) is nn.BatchNorm2d:
             return FoldedResNet(model.visual, device, dtype)
     model.to(device)
+    input_layer = next((m for m in model.visual.modules() if isinstance(m, nn.Conv2d)), None)
+    if input_layer is not None:
+        input_layer.forward = _without_autocast(input_layer.forward)  # type: ignore[method-assign]
 
     def through_open_clip(pixels: Tensor) -> Tensor:
-        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+        with autocast_to(dtype, device):
             return model.encode_image(pixels)
 
     return through_open_clip

@@ -13,6 +13,7 @@ from torch import Tensor
 from prefer_fast.choices import Backend
 from prefer_fast.errors import PreferError
 from prefer_fast.ops import torch_scoring
+from prefer_fast.ops.accumulation import exact_products
 from prefer_fast.ops.backends import kernels, resolve_backend
 from prefer_fast.ops.custom_op import custom_op
 from prefer_fast.ops.inputs import (
@@ -122,9 +123,10 @@ def _masked_logits(
 def _cublas_logits(images: Tensor, values: Tensor, dtype: torch.dtype) -> Tensor:
     if images.dtype != values.dtype:
         images = images.to(values.dtype)
-    if dtype == values.dtype:
-        return torch.nn.functional.linear(images, values)
-    return torch.mm(images, values.t(), out_dtype=dtype)
+    with exact_products(values.device, values.dtype):
+        if dtype == values.dtype:
+            return torch.nn.functional.linear(images, values)
+        return torch.mm(images, values.t(), out_dtype=dtype)
 
 
 def _empty_topk(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from prefer_fast.ops.accumulation import exact_products
 from prefer_fast.ops.chunks import chunk_elements, row_chunks, spans
 from prefer_fast.ops.ranking import TopK, empty_topk, merge_topk, topk_of_logits
 
@@ -60,9 +61,11 @@ def _product(images: Tensor, matrix: Tensor) -> Tensor:
     """float32 [B, F] times the transpose of [n, F]. Neither route is lowered by autocast."""
     batch = images.shape[0]
     repays_set_up = (batch + 3) * matrix.numel() >= 1 << 21
-    if repays_set_up and _ONEDNN and images.is_cpu and matrix.is_contiguous():
-        return torch.ops.mkldnn._linear_pointwise(images.contiguous(), matrix, None, "none", [], "")
-    return torch.mm(images, matrix.t(), out=images.new_empty((batch, matrix.shape[0])))
+    with exact_products(images.device):
+        if repays_set_up and _ONEDNN and images.is_cpu and matrix.is_contiguous():
+            linear = torch.ops.mkldnn._linear_pointwise
+            return linear(images.contiguous(), matrix, None, "none", [], "")
+        return torch.mm(images, matrix.t(), out=images.new_empty((batch, matrix.shape[0])))
 
 
 def _dense_logits(images: Tensor, weights: Weights, logits: Tensor) -> None:
