@@ -7,6 +7,7 @@ from prefer_kernels.channels import select
 from prefer_kernels.launch import INTERPRETED
 from prefer_kernels.logits import masked_logits
 from prefer_kernels.moments import ensemble, scores, select_by_errors, select_by_scores
+from prefer_kernels.toolchain import missing_tool
 from prefer_kernels.topk import MAX_K, masked_topk
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "ensemble",
     "masked_logits",
     "masked_topk",
+    "missing_tool",
     "scores",
     "select",
     "select_by_errors",

@@ -16,7 +16,7 @@ from prefer_fast.cli.embed import embed
 from prefer_fast.cli.evaluate import evaluate
 from prefer_fast.cli.inspect import inspect
 from prefer_fast.cli.prompts import prompts
-from prefer_fast.errors import PreferError, first_line
+from prefer_fast.errors import PreferError, first_line, is_out_of_memory
 
 app = typer.Typer(
     help="Turn a list of labels into a CLIP classifier that holds up under domain shift.",
@@ -43,7 +43,7 @@ def main() -> None:
     except (PreferError, OSError) as error:
         message = str(error)
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and "memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
         message = f"out of memory: {first_line(error)}"
 

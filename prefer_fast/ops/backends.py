@@ -1,5 +1,6 @@
 """Which back end serves a device."""
 
+import logging
 from functools import cache
 from importlib import import_module
 from types import ModuleType
@@ -9,6 +10,8 @@ import torch
 
 from prefer_fast.choices import Backend, check_choice
 from prefer_fast.errors import PreferError, first_line
+
+log = logging.getLogger("prefer_fast")
 
 
 def resolve_backend(backend: str, device: torch.device | str) -> Literal["triton", "torch"]:
@@ -20,7 +23,7 @@ def resolve_backend(backend: str, device: torch.device | str) -> Literal["triton
     if not isinstance(device, torch.device):
         device = torch.device(device)
     if backend == "auto":
-        return "triton" if device.type == "cuda" and not _triton_obstacle(device) else "torch"
+        return _automatic_backend(device)
     if obstacle := _triton_obstacle(device):
         raise PreferError(f"the triton back end cannot run: {obstacle}")
     return "triton"
@@ -30,6 +33,21 @@ def resolve_backend(backend: str, device: torch.device | str) -> Literal["triton
 def kernels() -> ModuleType:
     """Imported on first use, because the PyTorch back end must work without Triton."""
     return import_module("prefer_kernels")
+
+
+@cache
+def _automatic_backend(device: torch.device) -> Literal["triton", "torch"]:
+    if device.type != "cuda":
+        return "torch"
+    if obstacle := _triton_obstacle(device):
+        _warn_once(obstacle)
+        return "torch"
+    return "triton"
+
+
+@cache
+def _warn_once(obstacle: str) -> None:
+    log.warning("using the slower PyTorch back end, as the triton one cannot run: %s", obstacle)
 
 
 @cache
@@ -43,7 +61,7 @@ def _triton_obstacle(device: torch.device) -> str | None:
             return "PyTorch sees no CUDA GPU"
         if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
             return "it needs an NVIDIA GPU of compute capability 8.0 or above"
-        return None
+        return None if interpreted else kernels().missing_tool()
     if device.type == "cpu" and interpreted:
         return None
     return f"it needs a CUDA GPU, or TRITON_INTERPRET=1 on a CPU, and the device is {device}"

@@ -1,4 +1,6 @@
-"""Which device does the work."""
+"""Which device, and how many cores, do the work."""
+
+import os
 
 import torch
 
@@ -23,3 +25,10 @@ def resolve_device(device: DeviceLike) -> torch.device:
         found = torch.cuda.device_count()
         raise PreferError(f"device {device!r} was asked for, but torch finds {found} CUDA devices")
     return chosen if chosen.index is not None else torch.device("cuda", torch.cuda.current_device())
+
+
+def own_cores() -> int:
+    """The cores that this process may run on, less the shares of torchrun's other local ranks."""
+    machine = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
+    return max(1, allowed // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))

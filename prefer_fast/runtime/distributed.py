@@ -32,10 +32,10 @@ class Team:
 
     def device(self, asked: DeviceLike) -> DeviceLike:
         """Each rank takes its own GPU unless told which."""
-        if self.size > 1 and asked in (None, "cuda") and torch.cuda.is_available():
-            return (
-                f"cuda:{int(os.environ.get('LOCAL_RANK', self.rank)) % torch.cuda.device_count()}"
-            )
+        any_gpu = asked is None or str(asked) == "cuda"
+        if self.size > 1 and any_gpu and torch.cuda.is_available():
+            local_rank = int(os.environ.get("LOCAL_RANK", self.rank))
+            return f"cuda:{local_rank % torch.cuda.device_count()}"
         return asked
 
     def gather(self, item: Item) -> list[Item]:

@@ -1,0 +1,30 @@
+"""Whether this host can compile kernels. Slim containers often cannot."""
+
+import os
+import shutil
+import sysconfig
+import tempfile
+from pathlib import Path
+
+import triton
+
+
+def missing_tool() -> str | None:
+    """What stops Triton from building kernels and their C launcher, and how to mend it."""
+    cache = Path(triton.knobs.cache.dir)
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=cache).close()
+    except OSError:
+        return f"Triton cannot write to its cache, {cache}; set TRITON_CACHE_DIR to another folder"
+    if not triton.knobs.build.impl:
+        compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+        if not any(map(shutil.which, compilers)):
+            return f"Triton needs a C compiler and finds no {' or '.join(compilers)}; install one"
+        if not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists():
+            return "Triton needs Python's C headers; install them (python3-dev on Debian)"
+    try:
+        triton.runtime.driver.active.get_current_target()  # builds and loads its C module
+    except Exception as error:  # a missing libcuda, for one, is a failed assert
+        return f"Triton cannot start: {error!r}"
+    return None
