@@ -8,12 +8,15 @@ from typing import Any
 
 OPERATIONS = ("topk", "logits", "paper", "stable")
 DTYPES = ("float16", "bfloat16", "float32")
-# As the images; float16 under float32 images, as a classifier has them; int8; 10% of channels.
+# As the images; float16 under float32 images; int8; 10% of channels.
 STORAGES = ("plain", "mixed", "int8", "sparse")
+# The tensor API, or what a Classifier runs: its head, and its build's `summarise` and `select`.
+ROUTES = ("tensor", "classifier")
 CLASSES = (7, 345, 1_000, 21_841, 100_000, 1_000_000)
 BATCHES = (1, 16, 256, 4_096)
 CHANNELS = (512, 768, 1_024)
 KS = (1, 5, 100)
+MILLION = 1_000_000
 DOMAINS = 30
 SPARSE_SHARE = 0.1
 
@@ -27,6 +30,7 @@ class Case:
     k: int = 5
     dtype: str = "float16"
     storage: str = "plain"
+    route: str = "tensor"
 
     @property
     def selects(self) -> bool:
@@ -39,6 +43,7 @@ class Case:
         words += [f"k={self.k}"] if self.operation == "topk" else []
         words += [] if self.storage == "mixed" else [self.dtype]
         words += [] if self.storage == "plain" else [self.storage]
+        words += [] if self.route == "tensor" else ["build" if self.selects else "head"]
         return " ".join(words)
 
 
@@ -48,10 +53,28 @@ def _canonical(case: Case) -> Case:
         return replace(case, batch=0, k=5, storage="plain")
     if case.storage == "mixed":
         case = replace(case, dtype="float16")
-    return case if case.operation == "topk" else replace(case, k=5)
+    return case if case.operation == "topk" else replace(case, k=5, route="tensor")
+
+
+# One case for each target and each route. No time limit drops these.
+TARGET_CASES = (
+    Case("paper", 21_841),
+    Case("stable", 21_841),
+    Case("topk", 100_000, 256),
+    Case("topk", MILLION, 4_096),
+    Case("topk", MILLION, 1),
+    Case("topk", MILLION, 1, storage="int8"),
+    Case("topk", MILLION, 1, storage="sparse"),
+    Case("topk", 345, 256),
+    Case("topk", 21_841, 4_096, 768, k=100),
+    Case("logits", 21_841, 256),
+    Case("topk", 100_000, 256, storage="mixed", route="classifier"),
+    Case("stable", 21_841, dtype="float32", route="classifier"),
+)
 
 
 def default_slice(on_gpu: bool) -> list[Case]:
+    """On a GPU, `TARGET_CASES` come first."""
     if not on_gpu:
         shapes = [(7, 1), (345, 16), (1_000, 256), (21_841, 256), (100_000, 1), (100_000, 256)]
         return [
@@ -59,27 +82,25 @@ def default_slice(on_gpu: bool) -> list[Case]:
             Case("topk", 100_000, 1, storage="mixed"),
             Case("topk", 100_000, 256, storage="mixed"),
             Case("topk", 100_000, 16, dtype="float32", storage="sparse"),
+            Case("topk", 21_841, 256, storage="mixed", route="classifier"),
             Case("paper", 1_000, dtype="float32"),
             Case("stable", 1_000, dtype="float32"),
+            Case("stable", 1_000, dtype="float32", route="classifier"),
         ]
-    million = 1_000_000
     return [
-        *(Case("topk", classes, batch) for classes in (100_000, million) for batch in (256, 4_096)),
-        *(
-            Case("topk", million, batch, storage=storage)
-            for batch in (1, 16)
-            for storage in ("plain", "int8", "sparse")
-        ),
+        *TARGET_CASES,
+        Case("topk", 100_000, 4_096),
+        Case("topk", MILLION, 256),
+        Case("topk", MILLION, 16),
+        Case("topk", MILLION, 16, storage="int8"),
+        Case("topk", MILLION, 16, storage="sparse"),
         Case("topk", 345, 1),
-        Case("topk", 345, 256),
-        Case("paper", 21_841),
-        Case("stable", 21_841),
-        Case("topk", 100_000, 256, storage="mixed"),
+        Case("topk", 345, 256, storage="mixed", route="classifier"),
+        Case("topk", MILLION, 1, storage="mixed", route="classifier"),
+        Case("topk", MILLION, 256, storage="sparse", route="classifier"),
         Case("topk", 100_000, 256, 1_024, dtype="bfloat16"),
-        Case("topk", 21_841, 4_096, 768, k=100),
         Case("topk", 1_000, 256),
         Case("topk", 7, 16, k=1),
-        Case("logits", 21_841, 256),
     ]
 
 

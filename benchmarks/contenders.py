@@ -11,6 +11,7 @@ from torch.nn.functional import linear, normalize
 
 from benchmarks.cases import DOMAINS, SPARSE_SHARE, Case
 from prefer_fast import ops
+from prefer_fast.classifier.head import Head
 from prefer_fast.ops import reference
 from prefer_fast.ops.chunks import spans
 
@@ -106,7 +107,13 @@ def _scoring(case: Case, device: torch.device, compiled: bool) -> Contest:
     widened = case.storage == "mixed" and device.type == "cpu"
     theirs = (images.float(), folded.float()) if widened else (images, folded)
 
+    by_head = case.route == "classifier"
+    if by_head:  # the rivals have the same embeddings to normalise
+        theirs = (ours[0], theirs[1])
+
     def one_liner(images: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        if by_head:
+            images = normalize(images).to(weights.dtype)
         probabilities, indices = (SCALE * images @ weights.T).softmax(1).topk(k)
         return indices, probabilities
 
@@ -114,13 +121,23 @@ def _scoring(case: Case, device: torch.device, compiled: bool) -> Contest:
         contenders = {OURS: Contender(ops.masked_logits, ours), "eager": Contender(linear, theirs)}
         written = case.classes * ours[0].element_size()
     else:
+        top_k = Contender(partial(ops.masked_topk, k=k, scale=SCALE), ours)
+        if by_head:
+            packed = ops.pack_weights(weights) if isinstance(weights, Tensor) else weights
+            head = Head(packed, unit_rows(1, case.channels, torch.float32, device)[0], SCALE)
+            top_k = Contender(lambda images, head: head(images, k), (ours[0], head))
         contenders = {
-            OURS: Contender(partial(ops.masked_topk, k=k, scale=SCALE), ours),
+            OURS: top_k,
             **_eager_and_compiled(one_liner, theirs, compiled, case.classes, 1),
-            PRODUCT: Contender(_product, theirs),
+            PRODUCT: Contender(_product, (theirs[0].to(theirs[1].dtype), theirs[1])),
         }
         # It ranks by distance, which is the same order only where the weights have one length.
-        if device.type == "cuda" and case.storage != "sparse" and find_spec("flashlib"):
+        if (
+            device.type == "cuda"
+            and case.storage != "sparse"
+            and not by_head
+            and find_spec("flashlib")
+        ):
             contenders["flash_knn"] = Contender(partial(_flash_knn, k=k), theirs, capturable=False)
         written = 16 * k + 4
     kept = SPARSE_SHARE if case.storage == "sparse" else 1
@@ -156,7 +173,7 @@ def _scoring_check(case: Case, images: Tensor, weights: Tensor) -> Callable[[str
         if name == PRODUCT:
             return True
         # Our top-k stays in float32. Every other answer is rounded to the type of its inputs.
-        unrounded = name == OURS and case.operation == "topk"
+        unrounded = name == OURS and case.operation == "topk" and case.route == "tensor"
         slack = 1e-5 + (0 if unrounded else torch.finfo(weights.dtype).eps)
         slack += 5e-3 if name == OURS and case.storage == "int8" else 0
         if case.operation == "logits":
@@ -197,7 +214,13 @@ def _selection(case: Case, device: torch.device, compiled: bool) -> Contest:
     domains = unit_rows(case.classes * DOMAINS, case.channels, dtype, device)
     domains = domains.view(case.classes, DOMAINS, -1).add_(text[:, None]).mul_(0.5**0.5)
     paper = case.operation == "paper"
-    ours = partial(ops.select_channels, method="paper" if paper else "stable")
+    rule = ops.Rule("paper" if paper else "stable")
+
+    def ours(text: Tensor, domains: Tensor) -> ops.Selection:
+        if case.route == "tensor":
+            return ops.select_channels(text, domains, rule.method)
+        return ops.select(ops.summarise(text, domains, rule), rule)
+
     # `stable` needs the mean of all classes, so it cannot be cut up; it has no sort to pay for.
     cost = 8 * case.channels if paper else 1
     rivals = _eager_and_compiled(_paper if paper else _stable, (text, domains), compiled, cost, 0)

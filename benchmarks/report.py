@@ -45,7 +45,7 @@ def _processor() -> str:
 
 
 def _line(label: object, cells: tuple[str, ...]) -> str:
-    return f"{label!s:<46}" + "".join(f" {cell:>10}" for cell in cells)
+    return f"{label!s:<52}" + "".join(f" {cell:>10}" for cell in cells)
 
 
 def heading(machine: dict[str, Any]) -> str:
@@ -108,7 +108,7 @@ def write_json(path: Path, machine: dict[str, Any], results: list[Result]) -> No
 def write_plot(path: Path, machine: dict[str, Any], results: list[Result]) -> None:
     """A bar for each case's speed-up, as SVG, because GPU hosts seldom have a plotting library."""
     speedups = [result.speedup() or 0 for result in results]
-    left, unit, bottom = 400, 440 / max([1, *speedups]), 40 + 22 * len(results)
+    left, unit, bottom = 440, 400 / max([1, *speedups]), 40 + 22 * len(results)
     title = f"Speed-up over the best baseline, by wall clock, on {machine['device']}"
     marks = [f'<text x="10" y="20" font-weight="bold">{escape(title)}</text>']
     for row, (result, speedup) in enumerate(zip(results, speedups, strict=True)):

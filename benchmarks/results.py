@@ -1,7 +1,9 @@
 """Measure one case, and judge it against the targets."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -40,24 +42,32 @@ class Result:
 
 def measure(case: Case, device: torch.device, rounds: int, baselines: Sequence[str]) -> Result:
     contest = prepare(case, device, "compiled" in baselines)
-    for name in set(contest.contenders) - {OURS, *baselines}:
-        del contest.contenders[name]
     peaks, left_out = {}, {}
-    for name, contender in list(contest.contenders.items()):
+
+    @contextmanager
+    def guard(name: str, clock: str = "") -> Iterator[None]:
+        """A baseline may fail in any way, and loses only the figure that it failed at."""
         try:
-            answer, peak = timing.call_with_peak(contender, device)
-            if not contest.is_right(name, answer):
-                raise WrongAnswer(f"{name} gave a wrong answer for {case}")
-            peaks[name] = peak
-            del answer
-        except Exception as error:  # a baseline may fail in any way, without ending the run
+            yield
+        except Exception as error:
             if name == OURS:
                 raise
-            left_out[name] = first_line(error)
-            del contest.contenders[name]
+            left_out[name + clock] = first_line(error)
+
+    for name, contender in contest.contenders.items():
+        if name in (OURS, *baselines):
+            with guard(name):
+                answer, peak = timing.call_with_peak(contender, device)
+                if not contest.is_right(name, answer):
+                    raise WrongAnswer(f"{name} gave a wrong answer for {case}")
+                peaks[name] = peak
+                del answer
+    right = {name: contest.contenders[name] for name in peaks}
     on_gpu = device.type == "cuda"
-    wall = timing.race(contest.contenders, device, rounds)
-    graph = timing.race(contest.contenders, device, rounds, graphed=True) if on_gpu else {}
+    wall = timing.race(right, device, rounds, guard=partial(guard, clock=" by wall clock"))
+    graph = {}
+    if on_gpu:
+        graph = timing.race(right, device, rounds, True, partial(guard, clock=" as a graph"))
     rate = timing.matrix_rate(device, getattr(torch, case.dtype) if on_gpu else torch.float32)
     copy_seconds = contest.least_bytes / timing.copy_bandwidth(device)
     return Result(case, wall, graph, peaks, left_out, copy_seconds, contest.operations / rate)
@@ -74,7 +84,7 @@ class Verdict(NamedTuple):
 
 
 def verdicts(result: Result) -> list[Verdict]:
-    """The targets of docs/performance.md that bear on this case. Speed-ups are by wall clock."""
+    """The targets that bear on this case. Speed-ups are by wall clock."""
     case, speedup = result.case, result.speedup
     bandwidth = ("share of copy bandwidth", result.copy_seconds / result.device_seconds)
     top_five = case.operation == "topk" and case.k == 5

@@ -23,9 +23,15 @@ AXES = {
     "k": ([5], cases.KS),
     "dtypes": (["float16"], cases.DTYPES[:2]),
     "storages": (["plain"], cases.STORAGES[:1]),
+    "routes": (["tensor"], cases.ROUTES[:1]),
 }
-NAMED_VALUES = {"operations": cases.OPERATIONS, "dtypes": cases.DTYPES, "storages": cases.STORAGES}
-# No case starts after this, so that a slow compiler cannot take the slice past five minutes.
+NAMED_VALUES = {
+    "operations": cases.OPERATIONS,
+    "dtypes": cases.DTYPES,
+    "storages": cases.STORAGES,
+    "routes": cases.ROUTES,
+}
+# Only a target's case starts after this, so that a slow compiler cannot hold the slice up.
 DEFAULT_SLICE_SECONDS = 240
 
 
@@ -84,7 +90,8 @@ def run_cases(options: argparse.Namespace, device: torch.device) -> int:
     results: list[Result] = []
     wrong = 0
     for case in chosen or cases.default_slice(on_gpu):
-        if chosen is None and time.monotonic() - started > DEFAULT_SLICE_SECONDS:
+        optional = chosen is None and case not in cases.TARGET_CASES
+        if optional and time.monotonic() - started > DEFAULT_SLICE_SECONDS:
             print(f"{case}: not run, as the default slice is out of time")
             continue
         try:

@@ -4,7 +4,9 @@ import ctypes
 import re
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from copy import deepcopy
 from functools import cache, partial
 from itertools import cycle, islice
 from pathlib import Path
@@ -13,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks.contenders import Contender
-from prefer_fast.ops import PackedWeights, masked_logits
+from prefer_fast.ops import masked_logits
 
 ROUND_SECONDS = 0.02
 CPU_CACHE_BYTES = 32 << 20
@@ -30,11 +32,10 @@ def _wait(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def _copy(argument: Any) -> Any:
-    if isinstance(argument, PackedWeights):
-        tensors = {name: tensor.clone() for name, tensor in argument.tensors().items()}
-        return PackedWeights.from_tensors(tensors, argument.shape[1])
-    return argument.clone()
+def _bytes_of(argument: Any) -> int:
+    if isinstance(argument, torch.nn.Module):
+        return sum(tensor.nbytes for tensor in argument.state_dict().values())
+    return argument.nbytes
 
 
 def _rotation(contender: Contender, device: torch.device) -> list[Callable[[], Any]]:
@@ -43,9 +44,9 @@ def _rotation(contender: Contender, device: torch.device) -> list[Callable[[], A
     cache_bytes = (
         torch.cuda.get_device_properties(device).L2_cache_size if on_gpu else CPU_CACHE_BYTES
     )
-    size = sum(argument.nbytes for argument in contender.arguments)
+    size = sum(map(_bytes_of, contender.arguments))
     extra = min(MOST_COPIES - 1, 2 * cache_bytes // size)
-    copies = [contender.arguments, *(map(_copy, contender.arguments) for _ in range(extra))]
+    copies = [contender.arguments, *(deepcopy(contender.arguments) for _ in range(extra))]
     return [partial(contender.function, *arguments) for arguments in copies]
 
 
@@ -67,26 +68,45 @@ def _stopwatch(calls: list[Callable[[], Any]], device: torch.device) -> Callable
     return partial(run, count)
 
 
-def _graph_stopwatch(calls: list[Callable[[], Any]], device: torch.device) -> Callable[[], float]:
-    """The same with Python and launches taken out: the calls are replayed as one CUDA graph."""
+def _capture(calls: Sequence[Callable[[], Any]]) -> "torch.cuda.CUDAGraph":
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    # The outer context puts the stream back, which a failed capture does not.
+    with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph):
         for call in calls:
             call()
+    return graph
+
+
+def _graph_stopwatch(calls: list[Callable[[], Any]], device: torch.device) -> Callable[[], float]:
+    """The same with Python and launches taken out: the calls are replayed as one CUDA graph."""
+    try:
+        graph = _capture(calls)
+    except Exception:
+        # A failed capture leaves the random generator unusable until one succeeds.
+        _capture([partial(torch.ones, 1, device=device)])
+        raise
     replay = _stopwatch([graph.replay], device)
     return lambda: replay() / len(calls)
 
 
 def race(
-    contenders: dict[str, Contender], device: torch.device, rounds: int, graphed: bool = False
+    contenders: dict[str, Contender],
+    device: torch.device,
+    rounds: int,
+    graphed: bool = False,
+    guard: Callable[[str], AbstractContextManager[object]] = nullcontext,
 ) -> dict[str, Timing]:
-    """Time the contenders in interleaved rounds, so that drift in the clocks touches all alike."""
+    """Time the contenders in interleaved rounds, so that drift in the clocks touches all alike.
+
+    Each is set up inside `guard(name)`, and left out if that swallows its failure.
+    """
     watches = {}
     for name, contender in contenders.items():
         if contender.capturable or not graphed:
-            contender.function(*contender.arguments)  # compiling must not be timed, or captured
-            stopwatch = _graph_stopwatch if graphed else _stopwatch
-            watches[name] = stopwatch(_rotation(contender, device), device)
+            with guard(name):
+                contender.function(*contender.arguments)  # compiling is not timed, or captured
+                stopwatch = _graph_stopwatch if graphed else _stopwatch
+                watches[name] = stopwatch(_rotation(contender, device), device)
     laps = [[watch() for watch in watches.values()] for _ in range(rounds)]
     timings = {}
     for name, seconds in zip(watches, zip(*laps, strict=True), strict=True):

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 from prefer_fast.errors import PreferError
 
 if TYPE_CHECKING:
-    from prefer_fast.classifier import Classifier, Prediction
+    from prefer_fast.classifier.api import Classifier
+    from prefer_fast.classifier.prediction import Prediction
     from prefer_fast.encoders import Encoder
     from prefer_fast.images import find_images
     from prefer_fast.labels import Vocabulary, read_labels
@@ -41,8 +42,8 @@ __all__ = [
 
 # Names load on first use: `--help` must not wait for torch, nor the tensor API for Pillow.
 _HOMES = {
-    "Classifier": "classifier",
-    "Prediction": "classifier",
+    "Classifier": "classifier.api",
+    "Prediction": "classifier.prediction",
     "Encoder": "encoders",
     "find_images": "images",
     "Vocabulary": "labels",

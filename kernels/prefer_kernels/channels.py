@@ -1,33 +1,22 @@
 """Choose the channels of one class in registers: by elbow, by budget or by standard error."""
 
-from functools import cache
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from prefer_kernels.casts import rounded
-from prefer_kernels.launch import Launch
+from prefer_kernels.launch import row_launch
 from prefer_kernels.ordering import INT32_MAX, from_ordinal, ordinal, sorted_best
-
-
-@cache
-def row_launch(kernel: Any, channels: int, **constants: object) -> Launch:
-    """For a kernel that holds a whole class at once, eight channels a thread."""
-    width = max(32, triton.next_power_of_2(channels))
-    warps = min(16, max(1, width // 256))
-    return Launch(kernel, warps, 1, 16 // warps, F=channels, WIDTH=width, **constants)
 
 
 @triton.jit
 def best_channels(merit: tl.tensor, budget: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    """The mask, [WIDTH], of the `budget` best of F channels; the chord rule counts if it is 0."""
-    WIDTH: tl.constexpr = merit.shape[0]
-    place = tl.arange(0, WIDTH)
+    """The mask, [BLOCK_F], of the `budget` best of F channels; the chord rule counts if it is 0."""
+    BLOCK_F: tl.constexpr = merit.shape[0]
+    place = tl.arange(0, BLOCK_F)
     keys = tl.where(place < F, ordinal(merit), -INT32_MAX - 1)
-    ranked = tl.reshape(sorted_best(tl.reshape(keys, [1, WIDTH]), WIDTH, True), [WIDTH])
+    ranked = tl.reshape(sorted_best(tl.reshape(keys, [1, BLOCK_F]), BLOCK_F, True), [BLOCK_F])
     count = budget
     if budget == 0:
         first = from_ordinal(tl.max(keys))
@@ -47,49 +36,49 @@ def best_channels(merit: tl.tensor, budget: tl.tensor, F: tl.constexpr) -> tl.te
 def store_selection(
     outputs: tl.tuple, row: tl.tensor, signal: tl.tensor, kept: tl.tensor, F: tl.constexpr
 ) -> None:
-    mask, weights, counts = outputs
+    mask_ptr, weights_ptr, counts_ptr = outputs
     channel = tl.arange(0, signal.shape[0])
-    folded = rounded(tl.where(kept, signal, 0.0), weights.dtype.element_ty)
-    tl.store(mask + row * F + channel, kept, channel < F)
-    tl.store(weights + row * F + channel, folded, channel < F)
-    tl.store(counts + row, tl.sum(kept.to(tl.int32)).to(tl.int64))
+    folded = rounded(tl.where(kept, signal, 0.0), weights_ptr.dtype.element_ty)
+    tl.store(mask_ptr + row * F + channel, kept, channel < F)
+    tl.store(weights_ptr + row * F + channel, folded, channel < F)
+    tl.store(counts_ptr + row, tl.sum(kept.to(tl.int32)).to(tl.int64))
 
 
 @triton.jit(do_not_specialize=["budget"])
 def select_kernel(
-    embeddings: tl.tensor,
-    evidence: tl.tensor,
-    steps: tl.tensor,
-    centre: tl.tensor,
-    budgets: tl.tensor,
-    mask: tl.tensor,
-    weights: tl.tensor,
-    counts: tl.tensor,
+    embeddings_ptr: tl.tensor,
+    evidence_ptr: tl.tensor,
+    steps_ptr: tl.tensor,
+    centre_ptr: tl.tensor,
+    budgets_ptr: tl.tensor,
+    mask_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
     budget: tl.tensor,
     F: tl.constexpr,
-    WIDTH: tl.constexpr,
+    BLOCK_F: tl.constexpr,
     RANKED: tl.constexpr,
 ) -> None:
     # Last class first: the end of the summary was written last, and may still be in the L2 cache.
     row = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)
-    channel = tl.arange(0, WIDTH)
+    channel = tl.arange(0, BLOCK_F)
     real = channel < F
-    signal = tl.load(embeddings + row * F + channel, real, 0.0).to(tl.float32)
-    if centre is None:
-        merit = tl.load(evidence + row * F + channel, real, 0.0)
+    signal = tl.load(embeddings_ptr + row * F + channel, real, 0.0).to(tl.float32)
+    if centre_ptr is None:
+        merit = tl.load(evidence_ptr + row * F + channel, real, 0.0)
     else:
-        signal -= tl.load(centre + channel, real, 0.0)
+        signal -= tl.load(centre_ptr + channel, real, 0.0)
         merit = tl.abs(signal)
-    if budgets is not None:
-        budget = tl.load(budgets + row).to(tl.int32)
+    if budgets_ptr is not None:
+        budget = tl.load(budgets_ptr + row).to(tl.int32)
     if RANKED:
         kept = best_channels(merit, budget, F)
     else:
-        error = tl.load(evidence + row * F + channel, real, 0)
-        if steps is not None:
-            error = error.to(tl.uint16, bitcast=True).to(tl.float32) * tl.load(steps + row)
+        error = tl.load(evidence_ptr + row * F + channel, real, 0)
+        if steps_ptr is not None:
+            error = error.to(tl.uint16, bitcast=True).to(tl.float32) * tl.load(steps_ptr + row)
         kept = merit > error
-    store_selection((mask, weights, counts), row, signal, kept, F)
+    store_selection((mask_ptr, weights_ptr, counts_ptr), row, signal, kept, F)
 
 
 def empty_selection(like: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,13 +1,16 @@
 """Launch a kernel on its tensors' device and stream, with little Python on the way."""
 
 import threading
-from typing import Any
+from functools import cache
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 import triton
 from torch import Tensor
 from triton.runtime import driver
+
+Number: TypeAlias = int | float | None
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
@@ -27,22 +30,22 @@ class Launch:
     """
 
     def __init__(
-        self, kernel: Any, warps: int, stages: int, resident: int, **constants: object
+        self, kernel: Any, num_warps: int, num_stages: int, per_sm: int, **constants: object
     ) -> None:
-        """`resident` is how many programs must fit in a processor's registers together."""
+        """`per_sm` is how many programs must fit in one SM's registers together."""
         self._kernel = kernel
         self._constants = tuple(constants[name] for name in kernel.arg_names[-len(constants) :])
         self._options = {
-            "num_warps": warps,
-            "num_stages": stages,
+            "num_warps": num_warps,
+            "num_stages": num_stages,
             # Without a stated limit, ptxas spills a few registers to land on a round number.
-            "maxnreg": min(255, 65536 // (resident * warps * 32) // 8 * 8),
+            "maxnreg": min(255, 65536 // (per_sm * num_warps * 32) // 8 * 8),
             # Sorting relies on integers that wrap, which TRITON_DEBUG would otherwise trap.
             "sanitize_overflow": False,
         }
         self._compiled: dict[tuple[object, ...], Any] = {}
 
-    def __call__(self, programs: int, tensors: tuple[Tensor | None, ...], *numbers: float) -> None:
+    def __call__(self, programs: int, tensors: tuple[Tensor | None, ...], *numbers: Number) -> None:
         if INTERPRETED:
             with np.errstate(all="ignore"):  # a GPU does not warn of infinities either
                 self._through_jit(programs, tensors, numbers)
@@ -62,7 +65,10 @@ class Launch:
                 addresses.append(address := tensor.data_ptr())
                 key += tensor.dtype, address % 16 == 0
         for number in numbers:
-            key.append(isinstance(number, float) or (number == 1, number % 16 == 0, number >> 31))
+            if isinstance(number, int):
+                key += number == 1, number % 16 == 0, number >> 31
+            else:
+                key.append(type(number))
         compiled = self._compiled.get(signature := tuple(key))
         if compiled is None:
             compiled = self._through_jit(programs, tensors, numbers)
@@ -76,7 +82,15 @@ class Launch:
         )  # fmt: skip
 
     def _through_jit(
-        self, programs: int, tensors: tuple[Tensor | None, ...], numbers: tuple[float, ...]
+        self, programs: int, tensors: tuple[Tensor | None, ...], numbers: tuple[Number, ...]
     ) -> Any:
         with _JIT_LOCK:
             return self._kernel[(programs,)](*tensors, *numbers, *self._constants, **self._options)
+
+
+@cache
+def row_launch(kernel: Any, channels: int, **constants: object) -> Launch:
+    """For a kernel that holds a whole embedding at once, eight channels a thread."""
+    block_f = max(32, triton.next_power_of_2(channels))
+    num_warps = min(16, max(1, block_f // 256))
+    return Launch(kernel, num_warps, 1, 16 // num_warps, F=channels, BLOCK_F=block_f, **constants)

@@ -10,42 +10,46 @@ from torch import Tensor
 
 from prefer_kernels import tiles
 from prefer_kernels.casts import rounded
+from prefer_kernels.images import prepare
 from prefer_kernels.launch import Launch
-from prefer_kernels.products import Weights, as_panels, rounded_early, tile_logits, tile_origin
+from prefer_kernels.products import Weights, tile_logits, tile_origin
 
 
 @triton.jit(do_not_specialize=["batch"])
 def logits_kernel(
-    images: tl.tensor,
-    values: tl.tensor,
-    indices: tl.tensor,
-    scales: tl.tensor,
-    mask: tl.tensor,
-    out: tl.tensor,
+    images_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    indices_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    mask_ptr: tl.tensor,
+    out_ptr: tl.tensor,
     batch: tl.tensor,
     classes: tl.tensor,
-    SHAPE: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    F: tl.constexpr,
+    SLOTS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
-    ROWS: tl.constexpr = SHAPE[2]
-    first_row, tile = tile_origin(batch, ROWS)
-    columns = tile * COLUMNS + tl.arange(0, COLUMNS)
-    weights = (values, indices, scales, mask)
-    logits = tile_logits(images, weights, first_row, batch, columns, classes, SHAPE)
-    rows = first_row + tl.arange(0, ROWS)[:, None]
+    first_row, tile = tile_origin(batch, BLOCK_M)
+    columns = tile * BLOCK_N + tl.arange(0, BLOCK_N)
+    weights = (values_ptr, indices_ptr, scales_ptr, mask_ptr)
+    logits = tile_logits(
+        images_ptr, weights, first_row, batch, columns, classes, F, SLOTS, BLOCK_M, BLOCK_K
+    )
+    rows = first_row + tl.arange(0, BLOCK_M)[:, None]
     tl.store(
-        out + rows.to(tl.int64) * classes + columns[None, :],
-        rounded(logits, out.dtype.element_ty),
+        out_ptr + rows.to(tl.int64) * classes + columns[None, :],
+        rounded(logits, out_ptr.dtype.element_ty),
         (rows < batch) & (columns[None, :] < classes),
     )
 
 
 def masked_logits(images: Tensor, weights: Weights, dtype: torch.dtype) -> Tensor:
     """[B, C] in `dtype`, from contiguous images [B, F] with B >= 1."""
-    images = rounded_early(images, weights)
-    launch, programs, rows, shape = plan_logits(tiles.describe(images, weights))
+    launch, programs, block_m, shape = plan_logits(tiles.describe(images, weights))
     out = images.new_empty(shape, dtype=dtype)
-    launch(programs, (as_panels(images, weights, rows), *weights, out), *shape)
+    launch(programs, (prepare(images, weights, block_m).panels, *weights, out), *shape)
     return out
 
 
@@ -54,5 +58,5 @@ def plan_logits(description: tuple[Any, ...]) -> tuple[Launch, int, int, tuple[i
     problem = tiles.Problem(*description)
     tile = tiles.streaming_tile(problem, writes_logits=True)
     launch = tile.launch(logits_kernel, problem)
-    programs = triton.cdiv(problem.batch, tile.rows) * triton.cdiv(problem.classes, tile.columns)
-    return launch, programs, tile.rows, (problem.batch, problem.classes)
+    programs = triton.cdiv(problem.batch, tile.block_m) * triton.cdiv(problem.classes, tile.block_n)
+    return launch, programs, tile.block_m, (problem.batch, problem.classes)

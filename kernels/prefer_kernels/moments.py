@@ -12,31 +12,31 @@ from torch import Tensor
 from prefer_kernels.channels import (
     best_channels,
     empty_selection,
-    row_launch,
     select,
     store_selection,
 )
+from prefer_kernels.launch import row_launch
 
-# To fill any card several times over. Past that, a program takes more classes than one.
+# To fill any GPU several times over. Past that, a program takes more classes than one.
 ENOUGH_PROGRAMS = 4096
 
 
 @triton.jit
 def _moments(
-    inputs: tl.tuple, layout: tl.tuple, row: tl.tensor, F: tl.constexpr, WIDTH: tl.constexpr
+    inputs: tl.tuple, layout: tl.tuple, row: tl.tensor, F: tl.constexpr, BLOCK_F: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A class's own embedding, and its sum and variance over domains: float32 [WIDTH] each."""
-    text, domains, spoiled = inputs
+    """A class's own embedding, and its sum and variance over domains: float32 [BLOCK_F] each."""
+    text_ptr, domains_ptr, not_finite_ptr = inputs
     count, class_stride, domain_stride, channel_stride = layout
-    STEP: tl.constexpr = 8 if WIDTH <= 2048 else 2
-    channel = tl.arange(0, WIDTH)
+    STEP: tl.constexpr = 8 if BLOCK_F <= 2048 else 2
+    channel = tl.arange(0, BLOCK_F)
     real = channel < F
-    own = tl.load(text + row * F + channel, real, 0.0).to(tl.float32)
-    first = domains + row * class_stride + channel.to(tl.int64) * channel_stride
+    own = tl.load(text_ptr + row * F + channel, real, 0.0).to(tl.float32)
+    first = domains_ptr + row * class_stride + channel.to(tl.int64) * channel_stride
     # Measuring from the first domain stops a large mean from swamping a small spread.
     origin = tl.load(first, real, 0.0, eviction_policy="evict_first").to(tl.float32)
-    sums = tl.zeros([WIDTH], tl.float32)
-    squares = tl.zeros([WIDTH], tl.float32)
+    sums = tl.zeros([BLOCK_F], tl.float32)
+    squares = tl.zeros([BLOCK_F], tl.float32)
     start = 1
     while start < count:
         domain = start + tl.arange(0, STEP)[:, None]
@@ -49,82 +49,88 @@ def _moments(
     total = origin * count + sums
     variance = tl.maximum(squares - sums * sums / count, 0.0) / tl.maximum(count - 1, 1)
     finite = tl.abs(own) + tl.abs(total) + squares < float("inf")
-    tl.store(spoiled, 1, tl.min(finite.to(tl.int32)) == 0)
+    tl.store(not_finite_ptr, 1, tl.min(finite.to(tl.int32)) == 0)
     return own, total, variance
 
 
 @triton.jit(do_not_specialize=["count", "budget"])
 def scores_kernel(
-    text: tl.tensor,
-    domains: tl.tensor,
-    spoiled: tl.tensor,
-    scores: tl.tensor,
-    mask: tl.tensor,
-    weights: tl.tensor,
-    counts: tl.tensor,
+    text_ptr: tl.tensor,
+    domains_ptr: tl.tensor,
+    not_finite_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
+    mask_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
     count: tl.tensor,
     class_stride: tl.tensor,
     domain_stride: tl.tensor,
     channel_stride: tl.tensor,
     budget: tl.tensor,
     F: tl.constexpr,
-    WIDTH: tl.constexpr,
+    BLOCK_F: tl.constexpr,
     SCORE: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     layout = (count, class_stride, domain_stride, channel_stride)
-    own, total, variance = _moments((text, domains, spoiled), layout, row, F, WIDTH)
-    merit = tl.full([WIDTH], 1.0, tl.float32)
+    own, total, variance = _moments(
+        (text_ptr, domains_ptr, not_finite_ptr), layout, row, F, BLOCK_F
+    )
+    merit = tl.full([BLOCK_F], 1.0, tl.float32)
     if SCORE != "variance":
         merit = own * total
     if SCORE != "similarity":
         merit *= tl.exp(-variance)
-    if scores is None:
-        store_selection((mask, weights, counts), row, own, best_channels(merit, budget, F), F)
+    if scores_ptr is None:
+        store_selection(
+            (mask_ptr, weights_ptr, counts_ptr), row, own, best_channels(merit, budget, F), F
+        )
     else:
-        channel = tl.arange(0, WIDTH)
-        tl.store(scores + row * F + channel, merit, channel < F)
+        channel = tl.arange(0, BLOCK_F)
+        tl.store(scores_ptr + row * F + channel, merit, channel < F)
 
 
 @triton.jit(do_not_specialize=["count", "classes"])
 def ensemble_kernel(
-    text: tl.tensor,
-    domains: tl.tensor,
-    spoiled: tl.tensor,
-    ensembles: tl.tensor,
-    errors: tl.tensor,
-    steps: tl.tensor,
-    shares: tl.tensor,
+    text_ptr: tl.tensor,
+    domains_ptr: tl.tensor,
+    not_finite_ptr: tl.tensor,
+    ensembles_ptr: tl.tensor,
+    errors_ptr: tl.tensor,
+    steps_ptr: tl.tensor,
+    shares_ptr: tl.tensor,
     count: tl.tensor,
     class_stride: tl.tensor,
     domain_stride: tl.tensor,
     channel_stride: tl.tensor,
     classes: tl.tensor,
     F: tl.constexpr,
-    WIDTH: tl.constexpr,
+    BLOCK_F: tl.constexpr,
 ) -> None:
     program = tl.program_id(0).to(tl.int64)
     layout = (count, class_stride, domain_stride, channel_stride)
-    channel = tl.arange(0, WIDTH)
-    running = tl.zeros([WIDTH], tl.float32)
+    channel = tl.arange(0, BLOCK_F)
+    running = tl.zeros([BLOCK_F], tl.float32)
     share = tl.cdiv(classes, tl.num_programs(0))
     row = program * share
     while row < tl.minimum((program + 1) * share, classes):
-        own, total, variance = _moments((text, domains, spoiled), layout, row, F, WIDTH)
+        own, total, variance = _moments(
+            (text_ptr, domains_ptr, not_finite_ptr), layout, row, F, BLOCK_F
+        )
         total += own
         unit = total / tl.maximum(tl.sqrt_rn(tl.sum(total * total)), 1e-12)
-        tl.store(ensembles + row * F + channel, unit, channel < F)
-        if errors is not None:
+        tl.store(ensembles_ptr + row * F + channel, unit, channel < F)
+        if errors_ptr is not None:
             error = tl.sqrt(variance / count)
-            if steps is not None:
+            if steps_ptr is not None:
                 step = tl.maximum(tl.max(error) / 65535, 1e-30)
-                tl.store(steps + row, step)
+                tl.store(steps_ptr + row, step)
                 error = (error / step + 0.5).to(tl.uint16).to(tl.int16, bitcast=True)
-            tl.store(errors + row * F + channel, error, channel < F)
+            tl.store(errors_ptr + row * F + channel, error, channel < F)
         running += unit
         row += 1
     # This program's part of the mean, which spares a second read of the ensembles.
-    tl.store(shares + program * F + channel, running / classes, channel < F)
+    tl.store(shares_ptr + program * F + channel, running / classes, channel < F)
 
 
 def scores(text: Tensor, domains: Tensor, score: str) -> tuple[Tensor, Tensor]:
@@ -145,10 +151,10 @@ def _launch_scores(
     text: Tensor, domains: Tensor, score: str, outputs: tuple[Tensor | None, ...], budget: int
 ) -> Tensor:
     classes, count, channels = domains.shape
-    spoiled = text.new_zeros((), dtype=torch.int32)
+    not_finite = text.new_zeros((), dtype=torch.int32)
     launch = row_launch(scores_kernel, channels, SCORE=score)
-    launch(classes, (text, domains, spoiled, *outputs), count, *domains.stride(), budget)
-    return spoiled
+    launch(classes, (text, domains, not_finite, *outputs), count, *domains.stride(), budget)
+    return not_finite
 
 
 def ensemble(
@@ -156,8 +162,8 @@ def ensemble(
 ) -> tuple[tuple[Tensor, Tensor | None, Tensor], Tensor]:
     """Ensembles and their standard errors, float32 [C, F], and the mean ensemble [F]."""
     errors = text.new_empty(text.shape, dtype=torch.float32) if with_errors else None
-    ensembles, mean, spoiled = _launch_ensemble(text, domains, errors, None)
-    return (ensembles, errors, mean), spoiled
+    ensembles, mean, not_finite = _launch_ensemble(text, domains, errors, None)
+    return (ensembles, errors, mean), not_finite
 
 
 def select_by_errors(
@@ -170,8 +176,8 @@ def select_by_errors(
     """
     errors = text.new_empty(text.shape, dtype=torch.int16)
     steps = text.new_empty(len(text), dtype=torch.float32)
-    ensembles, centre, spoiled = _launch_ensemble(text, domains, errors, steps)
-    return (*select(ensembles, errors, centre, None, text.dtype, steps), centre), spoiled
+    ensembles, centre, not_finite = _launch_ensemble(text, domains, errors, steps)
+    return (*select(ensembles, errors, centre, None, text.dtype, steps), centre), not_finite
 
 
 def _launch_ensemble(
@@ -181,7 +187,7 @@ def _launch_ensemble(
     programs = triton.cdiv(classes, min(32, max(1, classes // ENOUGH_PROGRAMS)))
     ensembles = text.new_empty(text.shape, dtype=torch.float32)
     shares = ensembles.new_empty((programs, channels))
-    spoiled = text.new_zeros((), dtype=torch.int32)
-    tensors = (text, domains, spoiled, ensembles, errors, steps, shares)
+    not_finite = text.new_zeros((), dtype=torch.int32)
+    tensors = (text, domains, not_finite, ensembles, errors, steps, shares)
     row_launch(ensemble_kernel, channels)(programs, tensors, count, *domains.stride(), classes)
-    return ensembles, shares.sum(0), spoiled
+    return ensembles, shares.sum(0), not_finite

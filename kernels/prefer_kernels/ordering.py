@@ -56,7 +56,10 @@ def _sort_bitonic_runs(keys: tl.tensor, RUN: tl.constexpr, DESCENDING: tl.conste
 
 @triton.jit
 def sorted_best(keys: tl.tensor, K: tl.constexpr, DESCENDING: tl.constexpr) -> tl.tensor:
-    """The K largest of each row of [R, N], in order, by a bitonic network."""
+    """The K largest of each row of [R, N], in order, by a bitonic network.
+
+    `tl.topk` sorts one way only, and `absorb` needs both.
+    """
     for level in tl.static_range(1, 16):
         if K >> level > 0:
             keys = _sort_bitonic_runs(keys, 1 << level, DESCENDING)

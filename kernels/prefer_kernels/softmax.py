@@ -34,17 +34,28 @@ def store_answer(
     batch: tl.tensor,
     best: tl.tensor,
     total: tl.tensor,
+    centre_logits: tl.tensor,
     k: tl.tensor,
     scale: tl.tensor,
+    bias: tl.tensor,
 ) -> None:
-    """Write the results of images `rows` [R, 1] from their keys [R, K] and totals [R, 1]."""
-    indices, logits, probabilities, normalisers = outputs
+    """Write the results of images `rows` [M, 1] from their keys [M, K] and totals [M, 1].
+
+    An image's centre logit is common to all classes. With a `bias`, probabilities are sigmoids.
+    """
+    indices_ptr, logits_ptr, probabilities_ptr, normalisers_ptr = outputs
     values = key_value(best)
     peak = key_value(tl.max(best, 1, keep_dims=True))
+    common = centre_logits * scale if bias is None else centre_logits * scale + bias
+    logits = values * scale + common
+    if bias is None:
+        probabilities = relative_weight(values, peak, scale) / total
+    else:
+        probabilities = tl.sigmoid(logits)
     rank = tl.arange(0, best.shape[1])[None, :]
-    at = rows.to(tl.int64) * k + rank
+    offsets = rows.to(tl.int64) * k + rank
     live = (rows < batch) & (rank < k)
-    tl.store(indices + at, key_index(best).to(tl.int64), live)
-    tl.store(logits + at, values * scale, live)
-    tl.store(probabilities + at, relative_weight(values, peak, scale) / total, live)
-    tl.store(normalisers + rows, peak * scale + tl.log(total), rows < batch)
+    tl.store(indices_ptr + offsets, key_index(best).to(tl.int64), live)
+    tl.store(logits_ptr + offsets, logits, live)
+    tl.store(probabilities_ptr + offsets, probabilities, live)
+    tl.store(normalisers_ptr + rows, peak * scale + tl.log(total) + common, rows < batch)

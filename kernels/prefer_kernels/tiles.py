@@ -1,8 +1,8 @@
-"""Tile sizes for each card and problem.
+"""Tile sizes for each GPU and problem.
 
 They were chosen from the compiler's output (registers, spills, shared memory) and from byte
-counts, not from timings. `python -m benchmarks.throughput --tune` times their rivals on a card.
-Only Hopper's tiles use more than the 99 KiB of shared memory that every supported card has.
+counts, not from timings. `python -m benchmarks.throughput --tune` times their rivals on a GPU.
+Only Hopper's tiles use more than the 99 KiB of shared memory that every supported GPU has.
 """
 
 from functools import cache
@@ -45,33 +45,59 @@ def describe(images: Tensor, weights: Weights) -> tuple[object, ...]:
 
 
 class Tile(NamedTuple):
-    rows: int  # images
-    columns: int  # classes
-    depth: int  # channels, or slots, in one step
-    warps: int
-    stages: int
-    resident: int  # programs that a processor's registers must hold
+    block_m: int  # images
+    block_n: int  # classes
+    block_k: int  # channels, or slots, in one step
+    num_warps: int
+    num_stages: int
+    per_sm: int  # programs that one SM's registers must hold
 
     def launch(self, kernel: Any, problem: Problem, **constants: object) -> Launch:
         """For a kernel that is built on `tile_logits`."""
-        constants["SHAPE"] = (problem.channels, problem.slots, self.rows, self.depth)
-        constants["COLUMNS"] = self.columns
-        return Launch(kernel, self.warps, self.stages, self.resident, **constants)
+        constants |= {"F": problem.channels, "SLOTS": problem.slots}
+        constants |= {"BLOCK_M": self.block_m, "BLOCK_N": self.block_n, "BLOCK_K": self.block_k}
+        return Launch(kernel, self.num_warps, self.num_stages, self.per_sm, **constants)
 
 
 # Each table gives the first tile that holds the batch, or else its last.
 # Short tiles are bound by memory and read 256 bytes of each class at a time. Tall ones leave
-# room for two programs on a processor, so that one's softmax overlaps the other's product.
-HOPPER = (Tile(16, 128, 128, 4, 3, 3), Tile(64, 128, 64, 4, 4, 2), Tile(128, 128, 64, 4, 3, 2))
-AMPERE = (Tile(16, 128, 128, 4, 3, 2), Tile(64, 128, 64, 4, 4, 2), Tile(128, 128, 64, 4, 3, 2))
+# room for two programs on an SM, so that one's softmax overlaps the other's product.
+HOPPER = (
+    Tile(block_m=16, block_n=128, block_k=128, num_warps=4, num_stages=3, per_sm=3),
+    Tile(block_m=64, block_n=128, block_k=64, num_warps=4, num_stages=4, per_sm=2),
+    Tile(block_m=128, block_n=128, block_k=64, num_warps=4, num_stages=3, per_sm=2),
+)
+AMPERE = (
+    Tile(block_m=16, block_n=128, block_k=128, num_warps=4, num_stages=3, per_sm=2),
+    Tile(block_m=64, block_n=128, block_k=64, num_warps=4, num_stages=4, per_sm=2),
+    Tile(block_m=128, block_n=128, block_k=64, num_warps=4, num_stages=3, per_sm=2),
+)
 # These pass the weights through registers on their way to the tensor cores.
-INT8 = (Tile(16, 128, 128, 4, 3, 3), Tile(64, 128, 64, 4, 4, 2), Tile(128, 128, 32, 4, 5, 2))
-MASKED = (Tile(16, 128, 64, 4, 3, 2), Tile(64, 128, 64, 8, 3, 1), Tile(128, 128, 64, 8, 3, 1))
+INT8 = (
+    Tile(block_m=16, block_n=128, block_k=128, num_warps=4, num_stages=3, per_sm=3),
+    Tile(block_m=64, block_n=128, block_k=64, num_warps=4, num_stages=4, per_sm=2),
+    Tile(block_m=128, block_n=128, block_k=32, num_warps=4, num_stages=5, per_sm=2),
+)
+MASKED = (
+    Tile(block_m=16, block_n=128, block_k=64, num_warps=4, num_stages=3, per_sm=2),
+    Tile(block_m=64, block_n=128, block_k=64, num_warps=8, num_stages=3, per_sm=1),
+    Tile(block_m=128, block_n=128, block_k=64, num_warps=8, num_stages=3, per_sm=1),
+)
 # float32, and rows whose length defeats 16-byte loads.
-HEAVY = (Tile(16, 128, 32, 4, 3, 2), Tile(64, 128, 32, 8, 3, 1))
+HEAVY = (
+    Tile(block_m=16, block_n=128, block_k=32, num_warps=4, num_stages=3, per_sm=2),
+    Tile(block_m=64, block_n=128, block_k=32, num_warps=8, num_stages=3, per_sm=1),
+)
 # One class a thread, and 16 bytes of each channel of the images.
-SPARSE = (Tile(1, 256, 8, 4, 1, 4), Tile(8, 128, 8, 4, 1, 4), Tile(16, 128, 8, 8, 1, 2))
-SPARSE_FLOAT32 = (Tile(1, 256, 8, 4, 1, 3), Tile(8, 128, 8, 8, 1, 2))
+SPARSE = (
+    Tile(block_m=1, block_n=256, block_k=8, num_warps=4, num_stages=1, per_sm=4),
+    Tile(block_m=8, block_n=128, block_k=8, num_warps=4, num_stages=1, per_sm=4),
+    Tile(block_m=16, block_n=128, block_k=8, num_warps=8, num_stages=1, per_sm=2),
+)
+SPARSE_FLOAT32 = (
+    Tile(block_m=1, block_n=256, block_k=8, num_warps=4, num_stages=1, per_sm=3),
+    Tile(block_m=8, block_n=128, block_k=8, num_warps=8, num_stages=1, per_sm=2),
+)
 
 
 def _is_heavy(problem: Problem) -> bool:
@@ -94,21 +120,21 @@ def streaming_tile(problem: Problem, writes_logits: bool) -> Tile:
         table = HOPPER if is_hopper(problem.device) else AMPERE
     if writes_logits and not problem.slots:
         # A tile needs registers to write itself out, and the tallest have none to spare.
-        table = tuple(t._replace(resident=min(t.resident, 2)) for t in table if t.rows <= 64)
-    return next((tile for tile in table if problem.batch <= tile.rows), table[-1])
+        table = tuple(t._replace(per_sm=min(t.per_sm, 2)) for t in table if t.block_m <= 64)
+    return next((tile for tile in table if problem.batch <= tile.block_m), table[-1])
 
 
-def wide_tile(problem: Problem, columns: int, crowded: bool) -> Tile:
-    """For the kernels that hold `columns` classes of a few images at once.
+def wide_tile(problem: Problem, block_n: int, many_programs: bool) -> Tile:
+    """For the kernels that hold `block_n` classes of a few images at once.
 
-    Programs that are many are `crowded` several to a processor; a few each take one whole.
+    Programs that are many share an SM; a few each take one whole.
     """
     plain = not (problem.masked or _is_heavy(problem))
-    if crowded and plain:
-        warps, resident = 4, 2 if columns > 128 else 3
+    if many_programs and plain:
+        num_warps, per_sm = 4, 2 if block_n > 128 else 3
     else:
-        warps, resident = 8 if columns > 128 else 4, 1
+        num_warps, per_sm = 8 if block_n > 128 else 4, 1
     if problem.slots:
-        return Tile(1, columns, 8, warps, 1, resident)
+        return Tile(1, block_n, 8, num_warps, 1, per_sm)
     step = 4096 if _is_heavy(problem) else 16384 if plain else 8192
-    return Tile(16, columns, max(16, min(64, step // columns)), warps, 3, resident)
+    return Tile(16, block_n, max(16, min(64, step // block_n)), num_warps, 3, per_sm)

@@ -1,7 +1,7 @@
 """The first top-k kernel: multiply everything, and keep only maxima and partial softmaxes.
 
 An image's row of the workspace holds the maximum of each GROUP of classes, then the logits
-themselves if KEEP, then each tile's softmax peak, and each tile's total.
+themselves if STORE_LOGITS, then each tile's softmax peak, and each tile's total.
 """
 
 import triton
@@ -16,12 +16,12 @@ CELL = tl.constexpr(16)
 
 @triton.jit(do_not_specialize=["batch"])
 def scan_kernel(
-    images: tl.tensor,
-    values: tl.tensor,
-    indices: tl.tensor,
-    scales: tl.tensor,
-    mask: tl.tensor,
-    workspace: tl.tensor,
+    images_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    indices_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    mask_ptr: tl.tensor,
+    workspace_ptr: tl.tensor,
     batch: tl.tensor,
     classes: tl.tensor,
     logits_at: tl.tensor,
@@ -29,39 +29,46 @@ def scan_kernel(
     totals_at: tl.tensor,
     row_size: tl.tensor,
     scale: tl.tensor,
-    SHAPE: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    F: tl.constexpr,
+    SLOTS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     GROUP: tl.constexpr,
-    KEEP: tl.constexpr,
+    STORE_LOGITS: tl.constexpr,
 ) -> None:
-    ROWS: tl.constexpr = SHAPE[2]
-    GROUPS: tl.constexpr = COLUMNS // GROUP
-    CELLS: tl.constexpr = COLUMNS // CELL
-    # A tensor core leaves each thread pairs of columns, spaced apart. Dealing the classes out to
-    # the columns in pairs puts a cell in one thread, whose maximum then needs no shuffle.
-    RUN: tl.constexpr = 2 if indices is None else CELL
-    dealt = tl.arange(0, COLUMNS)
+    GROUPS: tl.constexpr = BLOCK_N // GROUP
+    CELLS: tl.constexpr = BLOCK_N // CELL
+    # A tensor core leaves each thread two of every eight columns. Dealing the classes out to the
+    # columns in pairs puts a cell in one thread, whose maximum then needs no shuffle. With 4 cells:
+    #     column   0  1   2  3   4  5   6  7   8  9  10 11 ...
+    #     class    0  1  16 17  32 33  48 49   2  3  18 19 ...
+    #     thread   0  0   1  1   2  2   3  3   0  0   1  1 ...
+    RUN: tl.constexpr = 2 if indices_ptr is None else CELL
+    dealt = tl.arange(0, BLOCK_N)
     if RUN < CELL:
         dealt = dealt // RUN % CELLS * CELL + dealt // (RUN * CELLS) * RUN + dealt % RUN
 
-    first_row, tile = tile_origin(batch, ROWS)
-    columns = tile * COLUMNS + dealt
-    weights = (values, indices, scales, mask)
-    logits = tile_logits(images, weights, first_row, batch, columns, classes, SHAPE)
-    if (tile + 1) * COLUMNS > classes:
+    first_row, tile = tile_origin(batch, BLOCK_M)
+    columns = tile * BLOCK_N + dealt
+    weights = (values_ptr, indices_ptr, scales_ptr, mask_ptr)
+    logits = tile_logits(
+        images_ptr, weights, first_row, batch, columns, classes, F, SLOTS, BLOCK_M, BLOCK_K
+    )
+    if (tile + 1) * BLOCK_N > classes:
         logits = tl.where(columns[None, :] < classes, logits, float("-inf"))
 
-    rows = first_row + tl.arange(0, ROWS)[:, None]
-    row = workspace + rows.to(tl.int64) * row_size
-    cells = tl.reshape(logits, [ROWS, CELL // RUN, CELLS, RUN])
+    rows = first_row + tl.arange(0, BLOCK_M)[:, None]
+    row_ptrs = workspace_ptr + rows.to(tl.int64) * row_size
+    cells = tl.reshape(logits, [BLOCK_M, CELL // RUN, CELLS, RUN])
     maxima = tl.max(tl.max(cells, 1), 2)
-    by_group = tl.max(tl.reshape(maxima, [ROWS, GROUPS, GROUP // CELL]), 2)
-    tl.store(row + tile * GROUPS + tl.arange(0, GROUPS)[None, :], by_group, rows < batch)
-    if KEEP:
-        in_order = tl.reshape(tl.permute(cells, [0, 2, 1, 3]), [ROWS, COLUMNS])
-        at = logits_at + tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        tl.store(row + at, in_order, rows < batch)
+    by_group = tl.max(tl.reshape(maxima, [BLOCK_M, GROUPS, GROUP // CELL]), 2)
+    tl.store(row_ptrs + tile * GROUPS + tl.arange(0, GROUPS)[None, :], by_group, rows < batch)
+    if STORE_LOGITS:
+        in_order = tl.reshape(tl.permute(cells, [0, 2, 1, 3]), [BLOCK_M, BLOCK_N])
+        offsets = logits_at + tile * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+        tl.store(row_ptrs + offsets, in_order, rows < batch)
     peak = tl.max(maxima, 1, keep_dims=True)
     total = tl.sum(relative_weight(logits, peak, scale), 1, keep_dims=True)
-    tl.store(row + peaks_at + tile, peak, rows < batch)
-    tl.store(row + totals_at + tile, total, rows < batch)
+    tl.store(row_ptrs + peaks_at + tile, peak, rows < batch)
+    tl.store(row_ptrs + totals_at + tile, total, rows < batch)

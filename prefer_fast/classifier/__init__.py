@@ -1,6 +1,4 @@
-"""Build a classifier, store it, change its labels and run it."""
+"""Build a classifier, store it, change its labels and run it.
 
-from prefer_fast.classifier.api import Classifier
-from prefer_fast.classifier.prediction import Prediction
-
-__all__ = ["Classifier", "Prediction"]
+Nothing is imported here, so that `head` needs only what the tensor API needs.
+"""

@@ -144,11 +144,11 @@ class Classifier:
     def as_module(self) -> Head:
         """A new `torch.nn.Module` on this device, from embeddings [B, F] to their top k."""
         # Buffers of its own, or a parent's load_state_dict would write into this classifier.
-        return copy.deepcopy(Head(self.contents, self.backend)).to(self.device)
+        return copy.deepcopy(self.contents.head(self.backend)).to(self.device)
 
     @cached_property
     def head(self) -> Head:
-        return Head(self.contents, self.backend).to(self.device)
+        return self.contents.head(self.backend).to(self.device)
 
     def matrix(self) -> Tensor:
         """float32 [F, C] as in open_clip: the logits are `scale * unit_embeddings @ matrix`."""

@@ -8,25 +8,48 @@ from torch import Tensor, nn
 
 from prefer_fast import ops
 from prefer_fast.choices import Backend
-from prefer_fast.classifier.state import Contents
 from prefer_fast.errors import PreferError
+from prefer_fast.ops.layouts import dense_values, prefers_dense
+from prefer_fast.ops.scoring import cosine_topk
 from prefer_fast.runtime.distributed import Team
 
 
 class Head(nn.Module):
-    """Holds the weights as buffers. A call changes nothing, so threads can share one."""
+    """Holds the weights as buffers. A call changes nothing, so threads can share one.
 
-    centre: Tensor
+    Class c's logit is `scale * unit_embedding @ (weights[c] + centre)`. With a `bias`, that is
+    added too, and probabilities are sigmoids. On a GPU, sparse weights get a dense copy for the
+    batches that tensor cores win.
+    """
 
-    def __init__(self, contents: Contents, backend: Backend, classes: slice = slice(None)) -> None:
+    def __init__(
+        self,
+        weights: ops.PackedWeights,
+        centre: Tensor,
+        scale: float,
+        bias: float | None = None,
+        backend: Backend = "auto",
+    ) -> None:
         super().__init__()
-        self.backend = backend
-        self.scale, self.bias = contents.model.scale, contents.model.bias
-        weights = contents.weights.rows(classes)
-        self.shape = weights.shape
+        self.shape, self.scale, self.bias, self.backend = weights.shape, scale, bias, backend
         for name in ("values", "indices", "scales"):
             self.register_buffer(name, getattr(weights, name))
-        self.register_buffer("centre", contents.centre)
+        self.register_buffer("centre", centre)
+        self.register_buffer("dense_values", dense_values(weights), persistent=False)
+        self.register_load_state_dict_post_hook(Head._renew_dense_values)
+
+    def _stored(self) -> ops.PackedWeights:
+        buffers: Any = self._buffers
+        return ops.PackedWeights(
+            buffers["values"], buffers["indices"], buffers["scales"], self.shape
+        )
+
+    def _renew_dense_values(self, *_: object) -> None:
+        old, new = self._buffers["dense_values"], dense_values(self._stored())
+        # In place where it can be, since a captured CUDA graph holds the address.
+        if old is not None and new is not None and old.device == new.device:
+            new = old.copy_(new)
+        self._buffers["dense_values"] = new
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Follow a parent module's device, but not its `.half()`: the stored types are exact."""
@@ -35,7 +58,11 @@ class Head(nn.Module):
             probe = fn(tensor.new_empty(0))
             return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
 
-        return super()._apply(move, recurse)
+        before = self._stored().device
+        super()._apply(move, recurse)
+        if self._stored().device != before:
+            self._renew_dense_values()
+        return self
 
     def forward(self, embeddings: Tensor, k: int = 5) -> ops.TopK:
         """Embeddings [B, F] of any length -> the k best classes of each. Zero rows give NaN."""
@@ -44,37 +71,28 @@ class Head(nn.Module):
                 f"the embeddings have shape {list(embeddings.shape)}, but this classifier takes "
                 f"[B, {self.shape[1]}]; were they made by another model?"
             )
-        embeddings = embeddings.float()
-        images = embeddings / torch.linalg.vector_norm(embeddings, dim=1, keepdim=True)
-        top = self._top(images, k)
-        offset = (images * self.centre).sum(1) * self.scale + (self.bias or 0.0)
-        logits = top.logits + offset[:, None]
-        probabilities = top.probabilities if self.bias is None else logits.sigmoid()
-        return top._replace(
-            logits=logits, probabilities=probabilities, log_normaliser=top.log_normaliser + offset
-        )
-
-    def _top(self, images: Tensor, k: int) -> ops.TopK:
         buffers: Any = self._buffers
-        weights = ops.PackedWeights(
-            buffers["values"], buffers["indices"], buffers["scales"], self.shape
-        )
-        return ops.masked_topk(images, weights, k=k, scale=self.scale, backend=self.backend)
+        weights, dense, centre = self._stored(), buffers["dense_values"], buffers["centre"]
+        if dense is not None and prefers_dense(weights, embeddings.shape[0]):
+            weights = ops.PackedWeights(dense, None, weights.scales, self.shape)
+        return cosine_topk(embeddings, weights, centre, k, self.scale, self.bias, self.backend)
 
 
-class SplitHead(Head):
-    """One rank's run of the classes. Every rank must call it with the same embeddings."""
+class SplitHead(nn.Module):
+    """One rank's run of a head's classes. Every rank must call it with the same embeddings."""
 
-    def __init__(self, contents: Contents, backend: Backend, team: Team) -> None:
-        classes = len(contents.vocabulary)
+    def __init__(self, head_of: Callable[[slice], Head], classes: int, team: Team) -> None:
+        super().__init__()
         if classes < team.size:
             raise PreferError(f"{classes} classes cannot be split across {team.size} ranks")
         self.first, end = (classes * rank // team.size for rank in (team.rank, team.rank + 1))
-        super().__init__(contents, backend, slice(self.first, end))
-        self.team = team
+        self.own, self.team = head_of(slice(self.first, end)), team
 
-    def _top(self, images: Tensor, k: int) -> ops.TopK:
-        own = super()._top(images, k)
+    def forward(self, embeddings: Tensor, k: int = 5) -> ops.TopK:
+        """As `Head`, over all ranks' classes. The result is on the CPU."""
+        own = self.own(embeddings, k)
         own = own._replace(indices=own.indices + self.first)
         merged = ops.merge_topk(self.team.gather(ops.TopK(*(part.cpu() for part in own))), k)
-        return ops.TopK(*(part.to(images.device) for part in merged))
+        if self.own.bias is None:
+            return merged
+        return merged._replace(probabilities=torch.sigmoid(merged.logits))

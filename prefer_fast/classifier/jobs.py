@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -125,7 +126,8 @@ def classify_split(
 ) -> Iterator[Prediction]:
     """As `classify`, but each rank's device holds a share of the classes and scores every image."""
     team.agree("their classifier", (_digest(classifier), k))
-    head = SplitHead(classifier.contents, classifier.backend, team).to(classifier.device)
+    head_of = partial(classifier.contents.head, classifier.backend)
+    head = SplitHead(head_of, len(classifier), team).to(classifier.device)
     for embeddings, errors in embed(source, team, checkpoints):
         top = head(embeddings.to(classifier.device), k)
         yield Prediction.of(top, errors, classifier.contents.vocabulary)

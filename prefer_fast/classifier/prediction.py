@@ -35,7 +35,8 @@ class Prediction:
         failed = logits[:, 0].isnan().nonzero().squeeze(1)
         for row in failed.tolist():
             causes[row] = causes[row] or _BAD_EMBEDDING
-        indices[failed], logits[failed], probabilities[failed] = -1, torch.nan, torch.nan
+        if len(failed):
+            indices[failed], logits[failed], probabilities[failed] = -1, torch.nan, torch.nan
         return cls(indices, logits, probabilities, causes, vocabulary)
 
     def __len__(self) -> int:

@@ -9,6 +9,8 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from prefer_fast.choices import Backend
+from prefer_fast.classifier.head import Head
 from prefer_fast.encoders import ModelIdentity
 from prefer_fast.errors import PreferError
 from prefer_fast.labels import Vocabulary, quote_some, read_labels
@@ -28,6 +30,11 @@ class Contents:
     weights: PackedWeights  # [C, F], the mask folded in and the centre taken out
     counts: Tensor  # int16 [C]: channels kept
     centre: Tensor  # float32 [F]
+
+    def head(self, backend: Backend, classes: slice = slice(None)) -> Head:
+        """A module on the CPU that scores these classes. It may share memory with `weights`."""
+        weights = self.weights.rows(classes)
+        return Head(weights, self.centre, self.model.scale, self.model.bias, backend)
 
 
 def find_classes(vocabulary: Vocabulary, classes: Classes) -> list[int]:

@@ -31,7 +31,7 @@ def build(
     protect_inputs(output, [labels, templates, prompts])
     vocabulary, budget = read_labels(labels), options.parse_keep(keep)
 
-    from prefer_fast.classifier import Classifier, file_format
+    from prefer_fast.classifier.api import Classifier, file_format
     from prefer_fast.runtime.checkpoints import resume_folder
     from prefer_fast.runtime.distributed import join_team
 

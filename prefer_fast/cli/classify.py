@@ -59,7 +59,8 @@ def classify(
         raise PreferError("--method, --keep, --templates and --prompts go with --labels or `build`")
     protect_inputs(output, [*images, classifier, labels, templates, prompts])
 
-    from prefer_fast.classifier import Classifier, jobs
+    from prefer_fast.classifier import jobs
+    from prefer_fast.classifier.api import Classifier
     from prefer_fast.labels.vocabulary import repeats
     from prefer_fast.output import write_rows
     from prefer_fast.runtime.checkpoints import resume_folder

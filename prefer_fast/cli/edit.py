@@ -29,7 +29,7 @@ def edit(
         raise PreferError("--prompts describes the labels of --add, which is missing")
     protect_inputs(output, [only, remove, add, prompts])
 
-    from prefer_fast.classifier import Classifier, file_format
+    from prefer_fast.classifier.api import Classifier, file_format
     from prefer_fast.runtime.checkpoints import resume_folder
     from prefer_fast.runtime.distributed import Team
 

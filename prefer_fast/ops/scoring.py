@@ -6,6 +6,7 @@ products are summed in float32.
 
 from math import inf
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,7 +58,28 @@ def masked_topk(
         k = as_count("k", k)
     if type(scale) is not float or not 0 < scale < inf:
         scale = _checked_scale(scale)
-    return TopK(*_masked_topk(*_checked_operands(images, weights, mask), k, scale, backend))
+    operands = _checked_operands(images, weights, mask)
+    return TopK(*_masked_topk(*operands, k, scale, None, None, backend))
+
+
+def cosine_topk(
+    embeddings: Array,
+    weights: PackedWeights,
+    centre: Tensor,
+    k: int,
+    scale: float,
+    bias: float | None,
+    backend: Backend,
+) -> TopK:
+    """`masked_topk` of embeddings [B, F] scaled to unit length, against `weights + centre`.
+
+    With a `bias`, that is added to the scaled logits and the probabilities are their sigmoids.
+    The centre is a contiguous float32 [F], and neither it nor `scale` is checked.
+    """
+    if type(k) is not int or k < 1:
+        k = as_count("k", k)
+    operands = _checked_operands(embeddings, weights, None)
+    return TopK(*_masked_topk(*operands, k, scale, centre, bias, backend))
 
 
 def _checked_scale(scale: object) -> float:
@@ -151,6 +173,8 @@ def _masked_topk(
     mask: Tensor | None,
     k: int,
     scale: float,
+    centre: Tensor | None,
+    bias: float | None,
     backend: str,
 ) -> list[Tensor]:
     weights = (values, indices, scales, mask)
@@ -158,11 +182,13 @@ def _masked_topk(
     if images.shape[0] == 0:
         return _empty_topk(images, *weights, k)
     k = min(k, count_classes(weights))
-    if chosen == "torch":
-        return list(torch_scoring.masked_topk(images, weights, k, scale))
-    if k > kernels().MAX_K:  # too many to rank in registers
-        return list(torch_scoring.masked_topk(images, weights, k, scale, _kernel_logits))
-    return list(kernels().masked_topk(images.contiguous(), _contiguous(weights), k, scale))
+    if chosen == "triton" and k <= kernels().MAX_K:  # more are too many to rank in registers
+        images, weights = images.contiguous(), _contiguous(weights)
+        return list(kernels().masked_topk(images, weights, k, scale, centre, bias))
+    scorer = _kernel_logits if chosen == "triton" else torch_scoring.scaled_logits
+    if centre is None:
+        return list(torch_scoring.masked_topk(images, weights, k, scale, scorer))
+    return list(torch_scoring.cosine_topk(images, weights, k, scale, scorer, centre, bias))
 
 
 def _kernel_logits(images: Tensor, weights: Weights, scale: float) -> Tensor:
@@ -170,5 +196,5 @@ def _kernel_logits(images: Tensor, weights: Weights, scale: float) -> Tensor:
     return logits.mul_(scale)
 
 
-def _contiguous(weights: Weights) -> list[Tensor | None]:
+def _contiguous(weights: Weights) -> Any:
     return [None if tensor is None else tensor.contiguous() for tensor in weights]

@@ -56,8 +56,8 @@ def summarise(
 ) -> Summary:
     """The first half of `select_channels`: it reads [C, D, F], so feed it classes in chunks."""
     text, domains = _checked_embeddings(class_embeddings, domain_embeddings, rule)
-    summary, _, spoiled = _summarise(text, domains, rule, _engine(backend, text))
-    _refuse(spoiled)
+    summary, _, not_finite = _summarise(text, domains, rule, _engine(backend, text))
+    _refuse(not_finite)
     return summary
 
 
@@ -114,9 +114,9 @@ def _engine(backend: str, like: Tensor) -> Any:
     return kernels() if resolve_backend(backend, like.device) == "triton" else torch_selection
 
 
-def _refuse(spoiled: Tensor) -> None:
+def _refuse(not_finite: Tensor) -> None:
     """Selection's one wait for the GPU, which a CUDA graph cannot hold and so goes without."""
-    if not (spoiled.is_cuda and torch.cuda.is_current_stream_capturing()) and spoiled:
+    if not (not_finite.is_cuda and torch.cuda.is_current_stream_capturing()) and not_finite:
         raise PreferError("the embeddings are not finite: they hold NaN or infinity")
 
 
@@ -127,10 +127,10 @@ def _summarise(
     if rule.method == "zero-shot":
         return Summary(text.to(torch.float32, copy=True), None), None, ~all_finite(text)
     if rule.method == "paper":
-        scores, spoiled = engine.scores(text, domains, rule.score)
-        return Summary(text.to(torch.float32, copy=True), scores), None, spoiled
-    (ensembles, errors, mean), spoiled = engine.ensemble(text, domains, rule.selects)
-    return Summary(ensembles, errors), mean if rule.selects else None, spoiled
+        scores, not_finite = engine.scores(text, domains, rule.score)
+        return Summary(text.to(torch.float32, copy=True), scores), None, not_finite
+    (ensembles, errors, mean), not_finite = engine.ensemble(text, domains, rule.selects)
+    return Summary(ensembles, errors), mean if rule.selects else None, not_finite
 
 
 def _select(
@@ -150,8 +150,8 @@ def _select(
 
 @custom_op(lambda text, *_: [text.new_empty(text.shape, dtype=torch.float32)])
 def _channel_scores(text: Tensor, domains: Tensor, score: str, backend: str) -> list[Tensor]:
-    scores, spoiled = _engine(backend, text).scores(text, domains, score)
-    _refuse(spoiled)
+    scores, not_finite = _engine(backend, text).scores(text, domains, score)
+    _refuse(not_finite)
     return [scores]
 
 
@@ -176,13 +176,13 @@ def _select_channels(
     rule = Rule(cast(Method, method), budget, cast(Elbow, elbow), cast(Score, score))
     engine = _engine(backend, text)
     if method == "paper" and elbow == "chord":
-        selection, spoiled = engine.select_by_scores(text, domains, score, budget)
+        selection, not_finite = engine.select_by_scores(text, domains, score, budget)
     elif method == "stable" and budget is None:
-        selection, spoiled = engine.select_by_errors(text, domains)
+        selection, not_finite = engine.select_by_errors(text, domains)
     else:
-        summary, centre, spoiled = _summarise(text, domains, rule, engine)
+        summary, centre, not_finite = _summarise(text, domains, rule, engine)
         if elbow == "kneed":
-            _refuse(spoiled)
+            _refuse(not_finite)
         selection = _select(summary, rule, centre, text.dtype, engine)
-    _refuse(spoiled)
+    _refuse(not_finite)
     return [tensor for tensor in selection if tensor is not None]

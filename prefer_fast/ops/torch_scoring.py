@@ -110,9 +110,7 @@ def _tile_width(images: Tensor) -> int:
     return chunk_elements(images.device, roomy=True) // min(images.shape[0], TILE_ROWS)
 
 
-def masked_topk(
-    images: Tensor, weights: Weights, k: int, scale: float, scorer: Scorer = scaled_logits
-) -> TopK:
+def masked_topk(images: Tensor, weights: Weights, k: int, scale: float, scorer: Scorer) -> TopK:
     batch, classes, width = images.shape[0], count_classes(weights), _tile_width(images)
     if batch * classes <= width * min(batch, TILE_ROWS):
         return topk_of_logits(scorer(images, weights, scale), k)
@@ -131,3 +129,21 @@ def masked_topk(
         ):
             whole[rows] = piece
     return answer
+
+
+def cosine_topk(
+    embeddings: Tensor,
+    weights: Weights,
+    k: int,
+    scale: float,
+    scorer: Scorer,
+    centre: Tensor,
+    bias: float | None,
+) -> TopK:
+    embeddings = embeddings.float()
+    images = embeddings / torch.linalg.vector_norm(embeddings, dim=1, keepdim=True)
+    top = masked_topk(images, weights, k, scale, scorer)
+    common = (images * centre).sum(1) * scale + (bias or 0.0)
+    logits = top.logits + common[:, None]
+    probabilities = top.probabilities if bias is None else logits.sigmoid()
+    return TopK(top.indices, logits, probabilities, top.log_normaliser + common)

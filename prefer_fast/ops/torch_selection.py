@@ -30,31 +30,31 @@ def _by_chunks(text: Tensor, domains: Tensor, *formulas: Formula) -> tuple[list[
 
 
 def scores(text: Tensor, domains: Tensor, score: Score) -> tuple[Tensor, Tensor]:
-    results, spoiled = _by_chunks(text, domains, partial(reference.scores, score=score))
-    return results[0], spoiled
+    results, not_finite = _by_chunks(text, domains, partial(reference.scores, score=score))
+    return results[0], not_finite
 
 
 def select_by_scores(
     text: Tensor, domains: Tensor, score: Score, budget: int | None
 ) -> tuple[tuple[Tensor, Tensor, Tensor], Tensor]:
-    evidence, spoiled = scores(text, domains, score)
-    return select(text, evidence, None, budget, text.dtype), spoiled
+    evidence, not_finite = scores(text, domains, score)
+    return select(text, evidence, None, budget, text.dtype), not_finite
 
 
 def ensemble(
     text: Tensor, domains: Tensor, with_errors: bool
 ) -> tuple[tuple[Tensor, Tensor | None, Tensor], Tensor]:
     extra = [lambda _, imagined: reference.standard_error(imagined)] if with_errors else []
-    (ensembles, *errors), spoiled = _by_chunks(text, domains, reference.ensemble, *extra)
-    return (ensembles, errors[0] if errors else None, ensembles.mean(0)), spoiled
+    (ensembles, *errors), not_finite = _by_chunks(text, domains, reference.ensemble, *extra)
+    return (ensembles, errors[0] if errors else None, ensembles.mean(0)), not_finite
 
 
 def select_by_errors(
     text: Tensor, domains: Tensor
 ) -> tuple[tuple[Tensor, Tensor, Tensor, Tensor], Tensor]:
-    (ensembles, errors, centre), spoiled = ensemble(text, domains, with_errors=True)
+    (ensembles, errors, centre), not_finite = ensemble(text, domains, with_errors=True)
     assert errors is not None
-    return (*select(ensembles, errors, centre, None, text.dtype), centre), spoiled
+    return (*select(ensembles, errors, centre, None, text.dtype), centre), not_finite
 
 
 def select(

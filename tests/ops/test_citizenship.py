@@ -6,10 +6,19 @@ import pytest
 import torch
 
 import prefer_fast as pf
-from tests.ops.support import DEVICE, assert_topk, exact_logits, prompts, random_mask, unit
+from prefer_fast.classifier.head import Head
+from tests.ops.support import (
+    DEVICE,
+    REAL_GPU,
+    assert_topk,
+    exact_logits,
+    prompts,
+    random_mask,
+    unit,
+)
 
 # Without a GPU there is no code to generate, so tracing and the fake shapes are the whole test.
-COMPILER = "inductor" if DEVICE == "cuda" else "aot_eager"
+COMPILER = "inductor" if REAL_GPU else "aot_eager"
 
 
 def assert_same(actual, expected):
@@ -33,6 +42,15 @@ def test_scoring_compiles_to_one_graph_for_all_batches(backend, layout):
         assert_same(compiled(unit(5, 32)), classify(unit(5, 32)))
 
 
+def test_the_head_compiles_to_one_graph(backend):
+    weights = pf.pack_weights(unit(40, 32, seed=1), random_mask(40, 32, 0.1), layout="sparse")
+    head = Head(weights, unit(32, seed=2), 10.0, -1.0, backend)
+    torch.compiler.reset()
+    compiled = torch.compile(head, fullgraph=True, dynamic=True, backend=COMPILER)
+    for batch in (2, 40):
+        assert_same(compiled(3 * unit(batch, 32)), head(3 * unit(batch, 32)))
+
+
 @pytest.mark.parametrize(
     ("method", "keep"), [("stable", None), ("paper", 0.25), ("zero-shot", None)]
 )
@@ -52,7 +70,7 @@ def test_operators_describe_their_outputs_truly(backend, classes):
     pf.masked_logits(*operands[:2])  # the operators are registered on first use
     operators = torch.ops.prefer_fast
     for operator, arguments in [
-        (operators.masked_topk, (*operands, 5, 100.0)),
+        (operators.masked_topk, (*operands, 5, 100.0, None, None)),
         (operators.masked_logits, operands),
         (operators.select_channels, (*prompts(3, 2, 8), "stable", None, "chord", "combined")),
     ]:

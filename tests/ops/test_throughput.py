@@ -1,6 +1,7 @@
 """The benchmark's own logic. Nothing here depends on how long anything takes."""
 
 import json
+from itertools import count
 from xml.etree import ElementTree
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 from benchmarks import cases, contenders, results, throughput, timing, tune
 from benchmarks.cases import Case
 from benchmarks.timing import Timing
-from tests.ops.support import DEVICE
+from tests.ops.support import DEVICE, REAL_GPU
 
 SMALL = [
     "--classes=40",
@@ -33,15 +34,16 @@ def brief(monkeypatch):
 
 def test_every_kind_of_case_is_checked_timed_and_written(tmp_path, capsys):
     axes = ["--operations", *cases.OPERATIONS, "--storages", *cases.STORAGES]
+    axes += ["--routes", *cases.ROUTES]
     assert throughput.main([*SMALL, *axes, "--output", str(tmp_path)]) == 0
     assert ("No GPU" in capsys.readouterr().out) == (DEVICE == "cpu")
     written = json.loads((tmp_path / "throughput.json").read_text())
     assert written["machine"]["versions"]["torch"].startswith("2.")
-    assert len(written["results"]) == 10
+    assert len(written["results"]) == 16
     for record in written["results"]:
         assert {"prefer", "eager"} <= set(record["wall_seconds"])
         assert bool(record["graph_seconds"]) == (DEVICE == "cuda")
-    assert len(ElementTree.parse(tmp_path / "throughput.svg").findall("{*}rect")) == 10
+    assert len(ElementTree.parse(tmp_path / "throughput.svg").findall("{*}rect")) == 16
 
 
 @pytest.mark.parametrize(
@@ -65,6 +67,51 @@ def test_a_baseline_that_fails_is_named_and_left_out(monkeypatch):
     monkeypatch.setattr(contenders, "linear", lambda images, weights: images @ weights)
     result = results.measure(Case("logits", 40, 3, 64), torch.device(DEVICE), 1, ["eager"])
     assert (list(result.wall), list(result.left_out)) == (["prefer"], ["eager"])
+
+
+def test_a_baseline_that_fails_while_being_timed_spoils_only_its_own_cell(monkeypatch):
+    calls = count(1)
+
+    def product(images, weights):
+        if next(calls) > 2:
+            raise torch.OutOfMemoryError("no room")
+
+    monkeypatch.setattr(contenders, "_product", product)
+    result = results.measure(Case("topk", 40, 3, 64), torch.device(DEVICE), 1, ["eager", "product"])
+    assert list(result.wall) == ["prefer", "eager"]
+    assert result.left_out["product by wall clock"] == "no room"
+
+
+@pytest.mark.skipif(not REAL_GPU, reason="needs a CUDA GPU")
+def test_a_baseline_that_cannot_be_captured_keeps_its_wall_clock(monkeypatch):
+    monkeypatch.setattr(contenders, "_product", lambda images, weights: images.sum().item())
+    for _ in range(2):
+        result = results.measure(Case("topk", 40, 3, 64), torch.device(DEVICE), 1, ["product"])
+        assert (list(result.wall), list(result.graph)) == (["prefer", "product"], ["prefer"])
+        assert list(result.left_out) == ["product as a graph"]
+
+
+def test_the_time_limit_drops_no_target(monkeypatch, tmp_path):
+    everything, measured = cases.default_slice(True), []
+
+    def measure(case, *_):
+        measured.append(case)
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(throughput, "DEFAULT_SLICE_SECONDS", -1)
+    monkeypatch.setattr(throughput, "measure", measure)
+    monkeypatch.setattr(cases, "default_slice", lambda on_gpu: everything)
+    throughput.main(["--output", str(tmp_path)])
+
+    def targets(chosen):
+        timings = dict.fromkeys(["prefer", *contenders.BASELINES], Timing(1, 0))
+        judged = (
+            results.Result(case, timings, timings, {"prefer": 1}, {}, 1, 1) for case in chosen
+        )
+        return {(v.target, v.least) for result in judged for v in results.verdicts(result)}
+
+    assert measured == everything[: len(measured)] != everything
+    assert targets(measured) == targets(everything)
 
 
 @pytest.mark.parametrize(

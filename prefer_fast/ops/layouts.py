@@ -1,0 +1,28 @@
+"""When a GPU should multiply sparse weights as dense ones. docs/performance.md has the timings."""
+
+import torch
+from torch import Tensor
+
+from prefer_fast.ops.chunks import row_chunks
+from prefer_fast.ops.packing import PackedWeights
+
+# Of the GPU's whole memory and not of what is free, so that every run takes the same route.
+DENSE_COPY_SHARE = 1 / 4
+
+
+def dense_values(weights: PackedWeights) -> Tensor | None:
+    """The stored values as [C, F], where they are sparse and on a GPU with room."""
+    if weights.layout == "dense" or weights.device.type != "cuda":
+        return None
+    classes, channels = weights.shape
+    memory = torch.cuda.get_device_properties(weights.device).total_memory
+    if classes * channels * weights.dtype.itemsize > DENSE_COPY_SHARE * memory:
+        return None
+    values = weights.values.new_empty(weights.shape)
+    for rows in row_chunks(classes, channels, weights.device):
+        values[rows] = weights.stored_rows(rows)
+    return values
+
+
+def prefers_dense(sparse: PackedWeights, batch: int) -> bool:
+    return batch > 16
