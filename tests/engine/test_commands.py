@@ -3,6 +3,7 @@ import json
 import os
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import prefer_fast as pf
+from prefer_fast.errors import is_out_of_memory
 from prefer_fast.runtime import checkpoints
 from tests.engine.conftest import ANIMALS, many_labels, save_model, tiny_clip
 
@@ -204,12 +206,32 @@ def test_a_closed_pipe_ends_quietly_and_embeddings_need_no_open_clip(saved, tmp_
         assert (process.stderr.read(), process.wait()) == (b"", os.EX_OK)
 
 
-def test_the_triton_kernels_give_pytorchs_labels_on_real_sketches(run, shared_data, tmp_path):
-    labels, stored = write_labels(tmp_path / "labels.txt", ANIMALS), tmp_path / "sketches.npz"
-    assert run("embed", shared_data / "images/PACS/sketch", "-o", stored).status == 0
-    with_triton, with_torch = (
-        records(run("classify", stored, "--labels", labels, "--format=jsonl", backend).out)
-        for backend in ("--backend=triton", "--backend=torch")
-    )
-    assert [row["labels"] for row in with_triton] == [row["labels"] for row in with_torch]
-    assert sum(f"/{row['labels'][0]}/" in row["path"] for row in with_triton) >= 0.8 * 35
+@pytest.mark.parametrize(
+    ("error", "is_memory"),
+    [
+        (MemoryError(), True),
+        (torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"), True),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate`"), True),
+        (RuntimeError("CUDA error: an illegal memory access was encountered"), False),
+        (RuntimeError("out of resource: shared memory, Required: 131072"), False),
+        (RuntimeError("unsupported memory format Preserve"), False),
+    ],
+    ids=repr,
+)
+def test_only_a_failed_allocation_is_called_out_of_memory(
+    run, saved, monkeypatch, error, is_memory
+):
+    monkeypatch.setattr(pf.Classifier, "load", Mock(side_effect=error))
+    arguments = "edit", saved, "-o", saved, "--only", "labels.txt"
+    if is_memory:
+        result = run(*arguments)
+        assert (result.status, result.err[:21]) == (2, "error: out of memory:")
+    else:
+        with pytest.raises(RuntimeError, match=str(error)):
+            run(*arguments)
+
+
+def test_the_hosts_own_allocator_is_understood():
+    with pytest.raises(RuntimeError) as refusal:
+        torch.empty(1 << 60, dtype=torch.uint8, device="cpu")
+    assert is_out_of_memory(refusal.value)

@@ -26,8 +26,6 @@ def assert_matches(encoder, model, tokenizer, preprocess, tolerance=1e-5):
     close = {"atol": tolerance, "rtol": 0, "check_device": False}
     ours = encoder.embed_templates(LABELS, TEMPLATES).flatten(0, 1)
     torch.testing.assert_close(ours, text, **close)
-    if encoder.device.type == "cuda":
-        close["atol"] = max(tolerance, 1e-3)  # cuDNN's float32 convolutions are TF32
     torch.testing.assert_close(encoder.embed_images(PHOTOS).embeddings, images, **close)
 
 
@@ -68,6 +66,27 @@ def test_default_precision_keeps_float32s_answers(name, shared_data):
     expected = classifier.predict(images, k=1).indices
     found = pf.Classifier(classifier.contents).predict(images, k=1).indices
     assert (found == expected).float().mean() >= 0.99
+
+
+@pytest.mark.parametrize(("name", "limit"), [("ViT-B-16", 0.002), ("RN50", 0.03)])
+def test_float16_barely_moves_the_embeddings_of_drawings(name, limit, monkeypatch):
+    monkeypatch.setattr(resnet, "uses_onednn", lambda *_: False)  # the operations that a GPU runs
+    drawings = [Image.fromarray(data.horse()).convert("RGB"), data.logo()]
+    exact, half = (
+        pf.Encoder(name, precision=precision).embed_images(drawings).embeddings
+        for precision in ("float32", "float16")
+    )
+    assert 0 < (half - exact).norm(dim=1).max() < limit
+
+
+def test_an_unfamiliar_tower_keeps_its_input_layer_in_float32():
+    model, seen = tiny_clip(vision={"pool_type": "avg"}), {}
+    for name in ("conv1", "transformer.resblocks.0.mlp.c_fc"):
+        model.visual.get_submodule(name).register_forward_hook(
+            lambda module, inputs, output, name=name: seen.update({name: output.dtype})
+        )
+    pf.Encoder(model, precision="float16").embed_images(PHOTOS)
+    assert list(seen.values()) == [torch.float32, torch.float16]
 
 
 @pytest.mark.parametrize("onednn", [True, False])
@@ -166,3 +185,17 @@ def test_the_callers_autocast_does_not_reach_the_towers():
     with torch.autocast(encoder.device.type):
         found = encoder.embed_texts(PROMPTS), encoder.embed_images(PHOTOS).embeddings
     torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("vision", [{"layers": (1, 1, 1, 1), "width": 32}, {"pool_type": "avg"}])
+def test_float32_stays_float32_whatever_the_program_allows(vision, set_switch):
+    model, backends = tiny_clip(vision=vision), torch.backends
+    encoder = pf.Encoder(model, precision="float32")
+    expected = encoder.embed_texts(PROMPTS), encoder.embed_images(PHOTOS).embeddings
+    lowered = {backends.cuda.matmul: "tf32", backends.mkldnn.matmul: "bf16"}
+    lowered |= {backends.cudnn.conv: "tf32", backends.mkldnn.conv: "bf16"}
+    for owner, precision in lowered.items():
+        set_switch(owner, "fp32_precision", precision)
+    found = encoder.embed_texts(PROMPTS), encoder.embed_images(PHOTOS).embeddings
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+    assert {owner: owner.fp32_precision for owner in lowered} == lowered

@@ -11,6 +11,8 @@ import pytest
 import torch
 
 import prefer_fast as pf
+from prefer_fast.runtime.devices import own_cores
+from prefer_fast.runtime.distributed import Team
 from tests.engine.conftest import many_labels
 
 # Importing takes longer than the work, so each rank runs several commands.
@@ -117,3 +119,32 @@ def test_a_dead_rank_stops_the_job_and_the_next_run_resumes_it(run, model_folder
     expected = pf.Classifier.build(labels, model_folder, device="cpu").matrix()
     found = pf.Classifier.load(output, device="cpu").matrix()
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("asked", "given"),
+    [
+        (None, "cuda:3"),
+        ("cuda", "cuda:3"),
+        (torch.device("cuda"), "cuda:3"),
+        (torch.device("cuda", 0), "cuda:0"),
+        ("cpu", "cpu"),
+    ],
+    ids=repr,
+)
+def test_each_rank_takes_its_own_gpu_unless_told_which(monkeypatch, asked, given):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    assert str(Team(rank=11, size=16).device(asked)) == given
+
+
+@pytest.mark.parametrize(
+    ("allowed", "ranks", "share"), [(64, None, 64), (12, None, 12), (64, 8, 8), (2, 8, 1)]
+)
+def test_local_ranks_share_the_cores_that_they_may_use(monkeypatch, allowed, ranks, share):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(allowed)), raising=False)
+    monkeypatch.delenv("LOCAL_WORLD_SIZE", raising=False)
+    if ranks:
+        monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
+    assert own_cores() == share

@@ -1,10 +1,13 @@
+import threading
+
 import open_clip
 import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from prefer_fast import PreferError
+from prefer_fast import PreferError, Vocabulary
+from prefer_fast.encoders.class_prompts import Descriptions
 from prefer_fast.encoders.tokens import PromptTokenizer
 from prefer_fast.prompts.templates import around_slots, as_templates
 
@@ -62,3 +65,20 @@ def test_a_template_file_may_have_a_mark_blank_lines_and_either_slot(tmp_path):
 def test_bad_templates_are_refused(templates, cause):
     with pytest.raises(PreferError, match=cause):
         as_templates(templates)
+
+
+def test_the_next_chunk_is_tokenized_on_this_thread_once_this_ones_work_is_queued(
+    encoder, monkeypatch
+):
+    events = []
+
+    def noted(event, function):
+        return lambda *call: events.append((event, threading.get_ident())) or function(*call)
+
+    tower = encoder.text
+    monkeypatch.setattr(tower, "tokenize_templates", noted("tokenize", tower.tokenize_templates))
+    monkeypatch.setattr(type(tower), "__call__", noted("queue", type(tower).__call__))
+    chunks = Descriptions(Vocabulary(["a", "b"])).embed(encoder, [range(1), range(1, 2)])
+    list(map(noted("use", id), chunks))
+    order = ["tokenize", "queue", "tokenize", "use", "queue", "use"]
+    assert events == [(event, threading.get_ident()) for event in order]

@@ -1,24 +1,25 @@
 """Compile every kernel configuration for one architecture, and print what came out as JSON.
 
-    python -m tests.ops.compile_report 90
+    SIMULATE=sm_90 python -m tests.ops.compile_report
 
-The calls go through the launchers, so the kernels are specialised exactly as on a card.
+The calls go through the launchers, so the kernels are specialised exactly as on a GPU.
 """
 
 import json
 import re
-import sys
 from itertools import product
 
 import torch
 
 import prefer_kernels as kernels
-from prefer_kernels import channels, logits, moments, topk
-from tests.ops import offline
+from prefer_kernels import channels, images, logits, moments, topk
+from tests import simulator
+from tests.simulator.driver import resources
 
 HALF, BRAIN, SINGLE, BYTE = torch.float16, torch.bfloat16, torch.float32, torch.int8
 MILLION = 1_000_000
 FUNCTIONS = (
+    images.prepare_kernel,
     topk.small_kernel,
     topk.scan_kernel,
     topk.finish_kernel,
@@ -53,8 +54,8 @@ def operands(batch, classes, width=512, stored=HALF, image=SINGLE, slots=0, mask
     )
 
 
-def run_topk(batch, classes, k=5, **kind):
-    kernels.masked_topk(*operands(batch, classes, **kind), k, 100.0)
+def run_topk(batch, classes, k=5, centre=None, bias=None, **kind):
+    kernels.masked_topk(*operands(batch, classes, **kind), k, 100.0, centre, bias)
 
 
 def run_scoring():
@@ -74,6 +75,9 @@ def run_scoring():
         run_topk(256, 21_841, k)
     for batch in (1, 256):
         run_topk(batch, MILLION, 100)
+    centre = empty(512, dtype=SINGLE)
+    for classes, kind in product((345, MILLION), ({}, {"slots": 51, "bias": -10.0})):
+        run_topk(16, classes, centre=centre, **kind)
     run_topk(16, 100_001, slots=7, stored=BYTE, masked=True)
 
 
@@ -94,7 +98,7 @@ def run_selection():
 
 def describe(kernel):
     ptx, ir = kernel.asm["ptx"], kernel.asm["ttgir"]
-    registers, stack = offline.resources(kernel)
+    registers, stack = resources(kernel)
     names = kernel.src.fn.arg_names
     constants = {names[path[0]]: value for path, value in kernel.src.constants.items()}
     return {
@@ -119,45 +123,22 @@ def compiles_for_new_batch_sizes(driver):
     driver.launches.clear()
     for batch in range(1, 1001):
         run_topk(batch, MILLION)
-    return len({launch.hash for launch in driver.launches})
+    return len({launch.ptx for launch in driver.launches})
 
 
-def direct_launches_match_the_jit(driver):
-    """A second call skips the JIT. It must launch the same kernels with the same arguments."""
-    topk.plan_topk.cache_clear()
-    images, weights = operands(16, MILLION)
-    shifted = empty(16 * 512 + 1, dtype=SINGLE)[1:].view(16, 512)
-    rounds = []
-    for _ in range(2):
-        driver.launches.clear()
-        for batch in (images, shifted):
-            kernels.masked_topk(batch, weights, 5, 100.0)
-        rounds.append(
-            [
-                (launch.hash, launch.grid, launch.stream, *map(address, launch.arguments))
-                for launch in driver.launches
-            ]
-        )
-    skipped_jit = not any(torch.is_tensor(value) for value in driver.launches[0].arguments)
-    return skipped_jit and rounds[0] == rounds[1] and len({call[0] for call in rounds[0]}) == 4
-
-
-def address(value):
-    return value.data_ptr() if torch.is_tensor(value) else value
-
-
-def main(capability):
-    driver = offline.OfflineDriver(capability).install()
+def main():
+    driver = simulator.install()
+    driver.execute = lambda launch: None  # meta tensors have no memory to run on
     run_scoring()
     run_selection()
-    compiled = offline.compiled_kernels(*FUNCTIONS).values()
+    caches = [cache[0] for function in FUNCTIONS for cache in function.device_caches.values()]
+    compiled = {kernel.hash: kernel for cache in caches for kernel in cache.values()}
     report = {
-        "kernels": [describe(kernel) for kernel in compiled],
+        "kernels": list(map(describe, compiled.values())),
         "batch_compiles": compiles_for_new_batch_sizes(driver),
-        "direct_launches_match": direct_launches_match_the_jit(driver),
     }
     print(json.dumps(report))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main()

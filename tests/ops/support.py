@@ -3,9 +3,12 @@
 import torch
 
 from prefer_fast.ops import PackedWeights
+from tests import simulator
 
 # With a GPU the same tests run natively; without one, in Triton's interpreter.
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+REAL_GPU = DEVICE == "cuda" and not simulator.PRETEND
+COMPILED = DEVICE == "cuda" or bool(simulator.ARCHITECTURE)
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 
 

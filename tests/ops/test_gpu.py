@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from prefer_fast.classifier.head import Head
 from prefer_fast.ops import (
     channel_scores,
     masked_logits,
@@ -11,9 +12,17 @@ from prefer_fast.ops import (
     reference,
     select_channels,
 )
-from tests.ops.support import assert_close, assert_topk, exact_logits, prompts, random_mask, unit
+from tests.ops.support import (
+    REAL_GPU,
+    assert_close,
+    assert_topk,
+    exact_logits,
+    prompts,
+    random_mask,
+    unit,
+)
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+pytestmark = pytest.mark.skipif(not REAL_GPU, reason="needs a CUDA GPU")
 HALF = torch.float16
 
 
@@ -63,9 +72,10 @@ def test_auto_logits_with_and_without_a_mask(vocabulary, batch, dtype):
 @pytest.mark.parametrize("classes", [345, 100_003])
 def test_graph_capture_which_forbids_waiting_and_other_streams(vocabulary, classes):
     images, weights, embeddings = unit(20, 512), vocabulary[:classes], prompts(3, 30, 512)
+    head = Head(pack_weights(weights), unit(512, seed=2), 100.0)
 
     def work():
-        return masked_topk(images, weights), select_channels(*embeddings)
+        return masked_topk(images, weights), head(images), select_channels(*embeddings)
 
     work()
     graph = torch.cuda.CUDAGraph()
@@ -120,3 +130,15 @@ def test_domains_past_two_billion_elements():
     few, selection = select_channels(text, domains), select_channels(*many)
     assert_close(selection.centre, few.centre, 1e-5)
     assert (selection.mask[-100:] != few.mask).float().mean() < 1e-3
+
+
+@pytest.mark.parametrize("dtype", [HALF, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_cublas_sums_in_float32_whatever_the_program_allows(set_switch, dtype, backend):
+    set_switch(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    set_switch(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    # Few outputs and many channels, so that cuBLAS wants to split the sum.
+    images, weights = unit(16, 8192, dtype=dtype), unit(64, 8192, dtype=dtype, seed=1)
+    logits = masked_logits(images, weights, backend=backend).double()
+    rounding = torch.finfo(dtype).eps / 2
+    torch.testing.assert_close(logits, exact_logits(images, weights), rtol=rounding, atol=3e-7)
