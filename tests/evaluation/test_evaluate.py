@@ -24,7 +24,8 @@ def figures(records):
     return np.array([[record["top1"], record["top5"]] for record in records])
 
 
-def test_every_row_is_what_the_built_classifier_scores(results, stored, arrays, encoder):
+def test_every_row_is_what_the_built_classifier_scores(results, stored, arrays, model_folder):
+    encoder = pf.Encoder(model_folder)  # on the device, and in the precision, that evaluate takes
     rows = group_by(results(stored, "--keep", "25%", "--weights", "int8"), "method")
     assert len(rows) == 6
     for name, records in rows.items():
