@@ -1,6 +1,7 @@
 """Have an LLM imagine visual domains, then describe each class in each of them."""
 
 import asyncio
+import math
 import re
 from collections.abc import Callable
 from contextlib import aclosing
@@ -45,12 +46,14 @@ def generate_prompts(
     api_key: str | None = None,
     concurrency: int = instructions.DEFAULT_CONCURRENCY,
     max_tokens: int | None = None,
+    timeout: float = instructions.DEFAULT_TIMEOUT,
     dry_run: bool = False,
     progress: bool = True,
 ) -> PromptReport:
     """Add to `output` one description a domain for each label that it does not have yet.
 
-    `base_url` and `api_key` default to OPENAI_BASE_URL and OPENAI_API_KEY. A class that gets no
+    `base_url` defaults to OPENAI_BASE_URL, or OpenAI. For those two alone, `api_key` defaults to
+    OPENAI_API_KEY. `timeout` is the seconds to wait for one answer. A class that gets no
     usable answer is logged and listed in the report's `failed`; call again to retry only those.
     What no retry can mend, such as a bad key, raises PreferError at once.
     """
@@ -58,6 +61,8 @@ def generate_prompts(
     _check_count("concurrency", concurrency, limits.MAX_CONCURRENT_REQUESTS)
     if max_tokens is not None:
         _check_count("max_tokens", max_tokens, limits.MAX_ANSWER_TOKENS)
+    if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+        raise PreferError(f"timeout must be a positive number of seconds; got {timeout!r}")
     names = list(dict.fromkeys(name.strip() for name in as_vocabulary(labels).names))
     journal = Journal(output)
 
@@ -77,7 +82,7 @@ def generate_prompts(
 
     from prefer_fast.prompts.llm import Llm  # only a real run loads openai
 
-    llm = Llm(model, base_url, api_key, max_tokens)
+    llm = Llm(model, base_url, api_key, max_tokens, timeout)
     # The event loop gets its own thread, so this also works inside a notebook's loop.
     with journal.writing(), start_blocking_portal() as portal:
         pending = remaining()

@@ -7,6 +7,7 @@ from typing import Any
 DEFAULT_LLM = "gpt-5.4-mini"
 DEFAULT_DOMAINS = 30
 DEFAULT_CONCURRENCY = 8
+DEFAULT_TIMEOUT = 600
 
 _NAME_DOMAINS = """\
 You help to test an image classifier on pictures of every kind. Name as many visual domains as \

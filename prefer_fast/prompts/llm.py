@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -15,9 +17,15 @@ from prefer_fast.prompts.instructions import NoAnswerError, Question
 
 ATTEMPTS = 3  # for a bad answer
 HTTP_RETRIES = 5  # by the SDK, for rate limits, 5xx and lost connections; it honours Retry-After
-_OUTAGES_IN_A_ROW = 10
+_FAILURES_IN_A_ROW = 10
 _REASONING_TOKENS = 2_000
 
+_OPENAI_URL = "https://api.openai.com/v1"
+_PLAIN_HEADERS = {"accept", "authorization", "content-length", "content-type", "host", "user-agent"}
+_FENCE = re.compile(r"\A\s*```(?:json)?|```\s*\Z", re.IGNORECASE)
+
+# Rejections that say nothing of how other classes will fare.
+_ABOUT_THE_LABEL = ("content_filter", "content_policy", "invalid_prompt")
 _NO_QUOTA = ("insufficient_quota", "spend_limit_exceeded", "credit_balance_exhausted")
 _FATAL_STATUSES = {
     401: "rejected the API key",
@@ -35,26 +43,46 @@ class Llm:
     """A client that counts what it spends. A PreferError from it means: stop the whole run."""
 
     def __init__(
-        self, model: str, base_url: str | None, api_key: str | None, max_tokens: int | None
+        self,
+        model: str,
+        base_url: str | None,
+        api_key: str | None,
+        max_tokens: int | None,
+        timeout: float,
     ) -> None:
-        base_url = base_url or os.environ.get("OPENAI_BASE_URL") or None
-        self._key = (api_key or os.environ.get("OPENAI_API_KEY", "")).strip()
-        if not self._key and base_url is None:
+        usual_url = os.environ.get("OPENAI_BASE_URL") or _OPENAI_URL
+        base_url = base_url or usual_url
+        origin = _origin(base_url)
+        is_openai = origin[0] == "https" and f".{origin[1]}".endswith(".api.openai.com")
+        # What the environment holds for OpenAI must not go to a server that is only tried out.
+        self._trusted = is_openai or origin == _origin(usual_url)
+        usual_key = os.environ.get("OPENAI_API_KEY", "") if self._trusted else ""
+        self._key = (api_key or usual_key).strip()
+        if not self._key and is_openai:
             raise PreferError("set OPENAI_API_KEY, or give the base URL of a server of your own")
         if not (self._key.isascii() and self._key.isprintable()):
             raise PreferError("the API key has characters that no key has; copy it again")
-        if base_url is not None:
-            _check_url(base_url)
+        key = self._key or "none"  # local servers need none, but the SDK wants one
+        hooks: Any = {
+            "request": [] if self._trusted else [_drop_account],
+            "response": [_mark_no_quota],
+        }
         self._client = openai.AsyncOpenAI(
-            api_key=self._key or "none",  # local servers need none, but the SDK wants one
+            api_key=key,
             base_url=base_url,
             max_retries=HTTP_RETRIES,
-            http_client=openai.DefaultAsyncHttpxClient(event_hooks={"response": [_mark_no_quota]}),
+            timeout=openai.Timeout(timeout, connect=min(timeout, 5)),
+            # Said outright, or one in OPENAI_CUSTOM_HEADERS would take its place.
+            default_headers=None if self._trusted else {"Authorization": f"Bearer {key}"},
+            http_client=openai.DefaultAsyncHttpxClient(event_hooks=hooks),
         )
         self._server = self._client.base_url.netloc.decode()  # without any user or password
         self.model, self._max_tokens = model, max_tokens
-        self._limit_name = "max_completion_tokens"
-        self._outages = 0
+        # OpenAI's newer models refuse the old name, and Ollama ignores the new one.
+        names = ["max_completion_tokens", "max_tokens"]
+        self._first_name, self._other_name = names if is_openai else names[::-1]
+        self._limit_name: str | None = self._first_name
+        self._failures = 0
         self.requests = self.input_tokens = self.output_tokens = 0
 
     async def aclose(self) -> None:
@@ -75,18 +103,23 @@ class Llm:
 
     async def _complete(self, question: Question, budget: int) -> object:
         limit_name = self._limit_name
-        arguments = {"model": self.model, limit_name: budget, **question.request()}
+        limit = {limit_name: budget} if limit_name else {}
+        arguments: dict[str, Any] = {"model": self.model, **limit, **question.request()}
         try:
             completion = await self._client.chat.completions.create(**arguments)
         except json.JSONDecodeError:
             completion = None
         except openai.APIError as error:
-            rejected = getattr(error, "status_code", None) in (400, 422)
-            if rejected and limit_name != "max_tokens" and limit_name in str(error.body):
-                self._limit_name = "max_tokens"  # the only name that older servers know
+            said = str(error.body) if getattr(error, "status_code", None) in (400, 422) else ""
+            if "context length" in said:
+                if limit_name and not self._max_tokens:
+                    self._limit_name = None  # vLLM then allows whatever its context has left
+                    return await self._complete(question, budget)
+            elif limit_name == self._first_name and limit_name in said:
+                self._limit_name = self._other_name
                 return await self._complete(question, budget)
             raise self._explain(error) from None  # the SDK's error may quote the key
-        self._outages = 0
+        self._failures = 0
         self.requests += 1
         usage = getattr(completion, "usage", None)
         self.input_tokens += getattr(usage, "prompt_tokens", None) or 0
@@ -99,15 +132,17 @@ class Llm:
             said = error.body.get("message") if isinstance(error.body, dict) else None
             detail = f"(HTTP {status}: {self._shown(str(said or error.message))})"
             if fatal := _FATAL_STATUSES.get(402 if _is_no_quota(str(error.body)) else status):
+                if status == 401 and not (self._trusted or self._key):
+                    fatal = "wants an API key; give it one with --api-key-env or api_key"
                 return PreferError(f"{self._server} {fatal} {detail}")
             fault = f"{self._server} turned the request down {detail}"
-            if status < 500 and status != 429:
+            if any(code in str(error.body) for code in _ABOUT_THE_LABEL):
                 return NoAnswerError(fault)
         else:
             fault = f"{self._server} did not answer ({self._shown(first_line(error))})"
-        self._outages += 1
-        if self._outages >= _OUTAGES_IN_A_ROW:
-            return PreferError(f"{self._outages} requests failed in a row: {fault}")
+        self._failures += 1
+        if self._failures >= _FAILURES_IN_A_ROW:
+            return PreferError(f"{self._failures} requests failed in a row: {fault}")
         return NoAnswerError(fault)
 
     def _shown(self, text: str) -> str:
@@ -117,14 +152,20 @@ class Llm:
         return terminal_text(" ".join(text.split())[:300])
 
 
-def _check_url(base_url: str) -> None:
-    try:
-        parts = urlsplit(base_url)
-        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        is_valid = False
-    if not (is_valid and base_url.isprintable()):
-        raise PreferError("the base URL should look like http://127.0.0.1:8080/v1")
+def _origin(url: str) -> tuple[str, str, int]:
+    """The scheme, host and port of a base URL, which must be a valid one."""
+    with suppress(ValueError, KeyError):
+        parts = urlsplit(url)
+        usual_port = {"http": 80, "https": 443}[parts.scheme]
+        if parts.hostname and parts.port != 0 and url.isprintable():
+            return parts.scheme, parts.hostname, parts.port or usual_port
+    raise PreferError("the base URL should look like http://127.0.0.1:8080/v1")
+
+
+async def _drop_account(request: Any) -> None:
+    """The SDK adds the organisation, the project and custom headers from the environment."""
+    for name in set(request.headers) - _PLAIN_HEADERS:
+        del request.headers[name]
 
 
 def _is_no_quota(body: str) -> bool:
@@ -150,7 +191,7 @@ def _answer(completion: Any, question: Question) -> list[str]:
     if choice.finish_reason == "length":
         raise _CutOffError("the answer was cut off at the token limit")
     try:
-        items = json.loads(content)[question.key]
+        items = json.loads(_FENCE.sub("", content))[question.key]
     except (ValueError, LookupError, TypeError, RecursionError):
         items = None
     if not isinstance(items, list) or not all(isinstance(item, str) for item in items):

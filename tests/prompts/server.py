@@ -39,6 +39,7 @@ class Server(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.script = defaultdict(list)
         self.asked, self.bodies, self.keys = [], [], set()
+        self.headers = []
         self.closing = threading.Event()
 
     def hang(self):
@@ -60,6 +61,7 @@ class Server(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         self.server.keys.add(self.headers["Authorization"])
+        self.server.headers.append(str(self.headers))
         reply = self.server.answer(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
         if reply.body is None:
             return  # hang up

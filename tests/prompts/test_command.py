@@ -7,6 +7,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
+from prefer_fast import PreferError
 from prefer_fast.cli.prompts import prompts
 from prefer_fast.prompts.files import read_prompts
 from tests.prompts.server import DOMAINS, failure
@@ -55,3 +56,12 @@ def test_a_killed_run_resumes_without_paying_twice(server, arguments, tmp_path, 
     assert invoke(arguments).exit_code == 0
     assert server.asked == [DOMAINS, "dog", "cat", "cat", "owl"]
     assert [len(one) for one in read_prompts(tmp_path / "prompts.jsonl").values()] == [30] * 3
+
+
+def test_a_servers_own_key_comes_from_the_variable_named(server, arguments, monkeypatch):
+    with pytest.raises(PreferError, match="must name an environment variable") as refusal:
+        invoke([*arguments, "--api-key-env", "sk-typed-by-mistake"])
+    assert "sk-typed" not in str(refusal.value)
+    monkeypatch.setenv("LOCAL_KEY", "own")
+    assert invoke([*arguments, "--api-key-env", "LOCAL_KEY"]).exit_code == 0
+    assert server.keys == {"Bearer own"}

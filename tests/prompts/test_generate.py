@@ -86,7 +86,7 @@ def test_a_bad_answer_is_retried_then_reported_and_never_stored(run, server, out
 def test_a_cut_off_answer_gets_more_room_unless_capped(run, server, max_tokens, growth):
     server.script["dog"] = [BAD_REPLIES["cut off"]]
     run(["dog"], max_tokens=max_tokens)
-    first, second = (body["max_completion_tokens"] for body in server.bodies[1:])
+    first, second = (body["max_tokens"] for body in server.bodies[1:])
     assert second == growth * first
 
 
@@ -148,10 +148,63 @@ def test_no_domains_means_no_run_and_no_file(run, server, output):
     assert not output.exists()
 
 
-def test_an_older_server_gets_max_tokens(run, server):
-    server.script[DOMAINS] = [failure(400, "unknown field max_completion_tokens")]
+def test_a_server_that_refuses_max_tokens_gets_the_newer_name(run, server):
+    server.script[DOMAINS] = [failure(400, "Unsupported parameter: 'max_tokens'")]
     assert run().written == 2
-    assert ["max_tokens" in body for body in server.bodies] == [False, True, True, True]
+    assert ["max_completion_tokens" in body for body in server.bodies] == [False, True, True, True]
+
+
+TOO_LONG = failure(400, "'max_tokens' is too large: this model's maximum context length is 4096")
+
+
+def test_a_small_context_gets_no_default_limit(run, server):
+    server.script["dog"] = [TOO_LONG]
+    assert run(concurrency=1).written == 2
+    limits = [[name for name in body if name.startswith("max_")] for body in server.bodies]
+    assert limits == [["max_tokens"], ["max_tokens"], [], []]
+
+
+def test_a_limit_of_the_users_stays_and_its_rejections_stop_the_run(run, server):
+    labels = [f"class {n}" for n in range(30)]
+    server.script.update({label: [TOO_LONG] for label in labels})
+    with pytest.raises(PreferError, match=r"10 requests failed in a row.*context length"):
+        run(labels, max_tokens=9000, concurrency=1)
+    assert [body["max_tokens"] for body in server.bodies] == [9000] * 11
+
+
+def test_labels_that_a_filter_rejects_never_stop_the_run(run, server):
+    labels = [f"class {n}" for n in range(12)]
+    server.script.update({label: [failure(400, code="content_filter")] for label in labels})
+    assert run([*labels, "dog"], concurrency=1).written == 1
+
+
+def test_fenced_json_is_read(run, server, output):
+    server.script["dog"] = [completion('```json\n{"descriptions": ["a dog", "dogs"]}\n```\n')]
+    run(["dog"])
+    assert read_prompts(output) == {"dog": ["a dog", "dogs"]}
+
+
+def test_a_silent_server_is_asked_again_after_the_timeout(run, server):
+    server.script["dog"] = [server.hang]
+    assert run(["dog"], timeout=1).written == 1
+    assert server.asked.count("dog") >= 2
+
+
+@pytest.mark.parametrize(("trusted", "api_key"), [(True, None), (False, None), (False, "own")])
+def test_the_openai_account_goes_to_no_other_server(run, server, monkeypatch, trusted, api_key):
+    if not trusted:
+        monkeypatch.delenv("OPENAI_BASE_URL")
+        monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: secret-1\nX-Team: secret-2")
+    account = ["OPENAI_API_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"]
+    for name in account:
+        monkeypatch.setenv(name, f"secret-{name}")
+    assert run(api_key=api_key).written == 2
+    sent = "".join(server.headers)
+    if trusted:
+        assert all(f"secret-{name}" in sent for name in account)
+    else:
+        assert "secret" not in sent
+        assert server.keys == {f"Bearer {api_key or 'none'}"}
 
 
 def test_requests_overlap_up_to_the_limit(run, server):
@@ -224,6 +277,7 @@ def test_it_runs_inside_an_event_loop(run):
     [
         ({"domains": 0}, "domains must be"),
         ({"domains": 1001}, "from 1 to 1,000"),
+        ({"timeout": 0}, "timeout must be"),
         ({"concurrency": 0}, "concurrency must be"),
         ({"base_url": "127.0.0.1/v1"}, "base URL should look like"),
         ({"api_key": "sk-a\nb"}, "characters that no key has"),
