@@ -7,7 +7,8 @@ from typer import Argument, Option
 
 from prefer_fast import choices
 from prefer_fast.cli import options
-from prefer_fast.cli.running import protect_inputs, under_torchrun
+from prefer_fast.cli.overwriting import protect_inputs
+from prefer_fast.cli.running import under_torchrun
 
 
 def build(

@@ -11,10 +11,10 @@ from typer import Argument, Option
 
 from prefer_fast import choices
 from prefer_fast.cli import options
+from prefer_fast.cli.overwriting import protect_inputs
 from prefer_fast.cli.running import (
     exit_if_failed,
     format_of,
-    protect_inputs,
     text_output,
     under_torchrun,
 )
@@ -58,6 +58,7 @@ def classify(
     if classifier and (method or keep or templates or prompts):
         raise PreferError("--method, --keep, --templates and --prompts go with --labels or `build`")
     protect_inputs(output, [*images, classifier, labels, templates, prompts])
+    style = format or format_of(output, choices.OutputFormat)
 
     from prefer_fast.classifier import jobs
     from prefer_fast.classifier.api import Classifier
@@ -96,7 +97,6 @@ def classify(
         if team.leads:
             with text_output(output, folder) as stream:
                 rows = _rows(source, predictions, bool(repeats(engine.labels)))
-                style = format or format_of(output, choices.OutputFormat)
                 failed = write_rows(rows, style, stream, min(top_k, len(engine)))
         deque(predictions, maxlen=0)  # the other ranks only do their share
     exit_if_failed(failed, source.images)

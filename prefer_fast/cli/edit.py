@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from prefer_fast.cli import options
-from prefer_fast.cli.running import protect_inputs
+from prefer_fast.cli.overwriting import protect_inputs
 from prefer_fast.errors import PreferError
 
 

@@ -8,7 +8,8 @@ from typer import Argument, Option
 
 from prefer_fast import choices
 from prefer_fast.cli import options
-from prefer_fast.cli.running import exit_if_failed, format_of, protect_inputs, text_output
+from prefer_fast.cli.overwriting import protect_inputs
+from prefer_fast.cli.running import exit_if_failed, format_of, text_output
 from prefer_fast.errors import PreferError
 from prefer_fast.evaluation import settings
 from prefer_fast.runtime.files import check_writable
@@ -69,6 +70,7 @@ def evaluate(
     protect_inputs(output, [*(path for source in sources for path in source), templates, prompts])
     if output is not None:
         check_writable(output)
+    style = format or format_of(output, settings.ReportFormat)
     chosen: Any = {"methods": method or settings.METHODS, "weights": weights or ["float16"]}
     plan = settings.Settings(
         analyses=settings.parse_analyses(analysis or ["methods"]),
@@ -93,7 +95,6 @@ def evaluate(
     if PLOTS.keys() & set(plan.analyses):
         _make_folder(plots)
     findings = study.evaluate(datasets, plan)
-    style = format or format_of(output, settings.ReportFormat)
     if style != "table" or output:
         print(*report.describe_data(findings), sep="\n", file=sys.stderr)
     with text_output(output) as stream:

@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from prefer_fast.cli.running import protect_inputs, text_output
+from prefer_fast.cli.overwriting import protect_inputs
+from prefer_fast.cli.running import text_output
 from prefer_fast.errors import PreferError
 
 _MOST_PLOTTED = 16
@@ -29,7 +30,7 @@ def inspect(
     from prefer_fast.classifier.state import find_classes
     from prefer_fast.evaluation import inspection
 
-    protect_inputs(plot, [file])
+    protect_inputs(plot, [file], writes_picture=True)
     contents = file_format.load(file)
     positions = find_classes(contents.vocabulary, label or ([0] if plot else []))
     if plot:

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO, get_args
@@ -10,24 +10,29 @@ from typing import Any, TextIO, get_args
 from prefer_fast.errors import PreferError
 from prefer_fast.runtime.files import atomic_path
 
+_OTHER_SPELLINGS = {"htm": "html", "ndjson": "jsonl"}
+# A text table under one of these would only fail later, in another program.
+_DATA_SUFFIXES = {"html", "json", "jsonl", "parquet", "tsv", "xls", "xlsx", "xml", "yaml", "yml"}
+_DATA_SUFFIXES |= {"gz", "npy", "npz", "pdf", "pkl", "safetensors", "zip"}
+
 
 def under_torchrun() -> bool:
     """WORLD_SIZE alone is no sign: cluster schedulers set it for jobs that are not one team."""
     return "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ["WORLD_SIZE"]) > 1
 
 
-def protect_inputs(output: Path | None, inputs: Iterable[str | Path | None]) -> None:
-    if output is None or not output.is_file():
-        return
-    for path in inputs:
-        if path is not None and Path(path).exists() and output.samefile(path):
-            raise PreferError(f"{output} is also an input; choose another name for the output")
-
-
 def format_of(output: Path | None, formats: object) -> Any:
     """The member of the Literal type `formats` that the output's suffix names, or else a table."""
     suffix = output.suffix.lower().removeprefix(".") if output else ""
-    return suffix if suffix in get_args(formats) else "table"
+    suffix = _OTHER_SPELLINGS.get(suffix, suffix)
+    if suffix in get_args(formats):
+        return suffix
+    if suffix in _DATA_SUFFIXES:
+        raise PreferError(
+            f"{output} would not hold what its suffix says; the formats are "
+            f"{', '.join(get_args(formats))}, so change the suffix or give --format"
+        )
+    return "table"
 
 
 @contextmanager

@@ -28,7 +28,7 @@ def embed_cached(
     except (OSError, PreferError) as error:  # an unreadable image is a result, so this is the cache
         if cache is None:
             raise
-        raise PreferError(f"{error}; delete the cache {cache}, or use --no-cache") from error
+        raise PreferError(f"{error}; choose another --cache than {cache}, or --no-cache") from error
     errors = [error for batch in batches for error in batch.errors]
     return ImageBatch(torch.cat([batch.embeddings for batch in batches]), errors)
 

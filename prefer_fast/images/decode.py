@@ -1,5 +1,6 @@
 """Reading any picture as upright RGB."""
 
+import errno
 import io
 import os
 import threading
@@ -43,6 +44,7 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_HOST_EXHAUSTED = (errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 _CHANNEL_COUNTS = (1, 3, 4)
 
 # A caller's PIL image decodes on first use, and may be in the list twice. Each has one of these.
@@ -62,6 +64,8 @@ def load_image(source: ImageSource, *, at_least: int | None = None) -> Image.Ima
                 return picture.copy() if picture is source else picture
         return _decode(_from_array(source), None)
     except Exception as error:  # decoders raise almost every type on a damaged file
+        if isinstance(error, MemoryError) or getattr(error, "errno", None) in _HOST_EXHAUSTED:
+            raise  # no fault of the picture's, so it must not be stored as its result
         cause = getattr(error, "strerror", None) or first_line(error)
         raise PreferError(f"cannot read {source if is_path else 'an image'}: {cause}") from error
 

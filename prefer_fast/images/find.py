@@ -51,11 +51,18 @@ def _walk(folder: Path, ancestors: tuple[str, ...]) -> Iterator[Path]:
     for entry in entries:
         if entry.name.startswith(".") or entry.name in _SYSTEM_FOLDERS:
             continue
-        is_link = entry.is_symlink()
-        if _is_folder(entry.path) if is_link else entry.is_dir():
+        if _is_folder(entry.path) if entry.is_symlink() else entry.is_dir():
             yield from _walk(folder / entry.name, (*ancestors, real_path))
-        elif entry.name.lower().endswith(IMAGE_SUFFIXES) and (is_link or entry.is_file()):
+        elif entry.name.lower().endswith(IMAGE_SUFFIXES) and _is_file_or_broken_link(entry):
             yield folder / entry.name
+
+
+def _is_file_or_broken_link(entry: os.DirEntry[str]) -> bool:
+    """A broken link deserves an error row. A pipe, linked to or not, would hang the run."""
+    try:
+        return stat.S_ISREG(entry.stat().st_mode) if entry.is_symlink() else entry.is_file()
+    except OSError:
+        return True
 
 
 def _is_folder(source: ImageSource) -> bool:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import BinaryIO
 from prefer_fast import limits
 from prefer_fast.errors import PreferError
 from prefer_fast.prompts.files import FORMAT, VERSION, parse_prompts
-from prefer_fast.runtime.files import PathLike, check_writable, read_text
+from prefer_fast.runtime.files import PathLike, check_writable, lock, read_text
 
 _HEADER_START = json.dumps({"format": FORMAT})[:-1]
 
@@ -33,7 +32,7 @@ class Journal:
     def writing(self) -> Iterator[None]:
         """Take the file for this run, and drop any line that an earlier one left unfinished."""
         with self._path.open("ab", buffering=0) as self._file:
-            _lock(self._file, self._path)
+            lock(self._file.fileno(), self._path)  # two runs would pay for every answer twice
             self._read()  # another run may have written to it before the lock
             self._file.truncate(self._path.stat().st_size - self._torn_bytes)
             if self._lacks_newline:
@@ -90,16 +89,3 @@ def _is_json(line: str) -> bool:
     except ValueError:
         return False
     return True
-
-
-def _lock(file: BinaryIO, path: Path) -> None:
-    """Two runs on one file would pay for every answer twice."""
-    if sys.platform != "win32":
-        import fcntl
-
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise PreferError(f"another run is writing {path}") from None
-        except OSError:
-            pass  # some network file systems have no locks

@@ -1,13 +1,16 @@
 """Finished steps of a long job, kept on disk so that a killed run need not repeat them."""
 
+import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
 from prefer_fast import limits
+from prefer_fast.errors import PreferError
 from prefer_fast.runtime.distributed import Team
-from prefer_fast.runtime.files import PathLike, check_writable, is_stream
+from prefer_fast.runtime.files import PathLike, check_writable, is_stream, lock
 from prefer_fast.runtime.tensor_file import Format, Record, content_hash, read_record, write_record
 
 Step = TypeVar("Step")
@@ -33,13 +36,19 @@ def replay(
     paths = [Path(folder, f"{content_hash(inputs(step))}.step") for step in steps]
     done = [path.exists() for path in paths]
     fresh = compute([step for step, stored in zip(steps, done, strict=True) if not stored])
-    for path, stored in zip(paths, done, strict=True):
-        if stored:
-            yield read_record(path, _FORMAT)
-        else:
-            record = next(fresh)
+    for step, path, stored in zip(steps, paths, done, strict=True):
+        record = _stored(path) if stored else None
+        if record is None:
+            record = next(compute([step]) if stored else fresh)
             write_record(path, _FORMAT, record)
-            yield record
+        yield record
+
+
+def _stored(path: Path) -> Record | None:
+    """None for a step that is damaged, or gone."""
+    with suppress(PreferError):
+        return read_record(path, _FORMAT)
+    return None
 
 
 @contextmanager
@@ -53,12 +62,17 @@ def resume_folder(output: PathLike | None, team: Team) -> Iterator[Path | None]:
     target = Path(output).resolve()
     folder = target.with_name(f"{target.name}.resume")
     folder.mkdir(exist_ok=True)
-    try:
-        yield folder
-        team.gather(None)  # no rank clears its steps before the leader has written the output
-        for pattern in ("*.step", ".*.draft*", ".tmp*"):
-            for path in list(folder.glob(pattern)):
-                path.unlink(missing_ok=True)
-    finally:
-        with suppress(OSError):  # it holds steps to resume from, or files that are not ours
-            folder.rmdir()
+    with ExitStack() as held:
+        if team.leads and sys.platform != "win32":  # Windows cannot open a folder
+            descriptor = os.open(folder, os.O_RDONLY)
+            held.callback(os.close, descriptor)
+            lock(descriptor, output)
+        try:
+            yield folder
+            team.gather(None)  # no rank clears its steps before the leader has written the output
+            for pattern in ("*.step", ".*.draft*", ".tmp*"):
+                for path in list(folder.glob(pattern)):
+                    path.unlink(missing_ok=True)
+        finally:
+            with suppress(OSError):  # it holds steps to resume from, or files that are not ours
+                folder.rmdir()

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -61,3 +62,16 @@ def atomic_path(path: PathLike, scratch: Path | None = None) -> Iterator[Path]:
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def lock(descriptor: int, output: PathLike) -> None:
+    """Refuse to go on if another run holds this open file or folder. Closing it lets go."""
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise PreferError(f"another run is writing {output}") from None
+        except OSError:
+            pass  # some network file systems have no locks

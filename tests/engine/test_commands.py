@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 import prefer_fast as pf
 from prefer_fast.errors import is_out_of_memory
 from prefer_fast.runtime import checkpoints
+from prefer_fast.runtime.distributed import Team
 from tests.engine.conftest import ANIMALS, many_labels, save_model, tiny_clip
 
 
@@ -110,6 +111,14 @@ def test_edit_keeps_removes_and_adds(run, saved, tmp_path):
         ("classify pickled.npy --classifier SAVED", "cannot read embeddings"),
         ("classify cut.npz --classifier SAVED", "cannot read embeddings"),
         ("classify two.npz --classifier SAVED", "no array named embeddings"),
+        ("classify . --classifier SAVED -o photo.png", "is a picture"),
+        ("classify PICTURES --classifier SAVED -o photo.png", "is a picture"),
+        ("classify PICTURES --classifier SAVED -o link", "is a picture"),
+        ("classify PICTURES --classifier SAVED -o out.json", "table, csv, jsonl, html"),
+        ("build labels.txt -o model.safetensors", "part of a model"),
+        ("build labels.txt -o model.pt", "part of a model"),
+        ("embed PICTURES -o model.safetensors", "part of a model"),
+        ("edit SAVED --only labels.txt -o model.safetensors", "part of a model"),
         ("build labels.txt -o labels.txt", "also an input"),
         ("build labels.txt -o nowhere/c", "no folder"),
         ("build labels.txt -o c --keep half", "--keep takes"),
@@ -128,6 +137,10 @@ def test_a_mistake_gives_one_line_and_changes_no_file(
     np.save("pickled.npy", np.array([{}]))
     np.savez("two.npz", a=np.ones(3), b=np.ones(3))
     (tmp_path / "cut.npz").write_bytes((tmp_path / "two.npz").read_bytes()[:100])
+    (tmp_path / "photo.png").write_bytes((pictures / "000.png").read_bytes())
+    (tmp_path / "link").symlink_to("photo.png")
+    save_file({"weight": torch.ones(1)}, "model.safetensors")
+    torch.save({}, "model.pt")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     result = run(*({"SAVED": saved, "PICTURES": pictures}.get(a, a) for a in arguments.split()))
     assert (result.status, result.out, result.err.count("\n")) == (2, "", 1)
@@ -164,6 +177,33 @@ def test_an_interrupted_job_resumes_to_the_same_bytes(
     assert output.read_bytes() == expected
     assert len(written) == steps
     assert not list(tmp_path.glob("*.resume"))
+
+
+def test_a_damaged_step_is_computed_again(encoder, tmp_path):
+    expected = pf.Classifier.build(many_labels(600), encoder, checkpoints=tmp_path).matrix()
+    steps = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for path, size in zip(steps, (0, 500), strict=False):
+        path.write_bytes(steps[path][:size])
+    resumed = pf.Classifier.build(many_labels(600), encoder, checkpoints=tmp_path)
+    assert torch.equal(resumed.matrix(), expected)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == steps
+
+
+def test_a_passing_lack_of_memory_is_not_a_pictures_result(run, saved, pictures, monkeypatch):
+    arguments = "classify", pictures / "000.png", "--classifier", saved, "-o", f"{saved}.csv"
+    with monkeypatch.context() as exhausted:
+        exhausted.setattr("prefer_fast.images.decode._decode", Mock(side_effect=MemoryError))
+        assert "out of memory" in run(*arguments).err
+    assert run(*arguments).status == 0
+
+
+def test_a_second_run_on_one_output_is_refused_and_leaves_the_first_alone(run, saved, pictures):
+    output = saved.with_name("out.csv")
+    with checkpoints.resume_folder(output, Team()) as folder:
+        (folder / "first.step").touch()
+        result = run("classify", pictures, "--classifier", saved, "-o", output)
+        assert (result.status, result.err) == (2, f"error: another run is writing {output}\n")
+        assert (folder / "first.step").exists()
 
 
 def test_checkpoints_serve_only_the_job_that_made_them(encoder, tmp_path):

@@ -63,9 +63,8 @@ def test_another_precision_or_one_changed_layer(encoded, tmp_path):
     assert encoded(model) == 12
 
 
-def test_a_damaged_entry_is_refused(encoded, model_folder, tmp_path):
+def test_a_damaged_entry_is_encoded_again(encoded, model_folder, tmp_path):
     encoded(model_folder)
     entry = next((tmp_path / "cache").rglob("*.step"))
     entry.write_bytes(entry.read_bytes()[:-4] + b"oops")
-    with pytest.raises(pf.PreferError, match=r"damaged.*delete the cache"):
-        encoded(model_folder)
+    assert [encoded(model_folder), encoded(model_folder)] == [2, 0]

@@ -212,3 +212,10 @@ def test_lists_of_sources(save, tmp_path):
         assert [load_image(source).size for source in as_image_list(three)] == [PICTURE.size] * 3
     assert as_image_list([path, tmp_path]) == [path, tmp_path]
     assert as_image_list([]) == []
+
+
+def test_a_link_to_a_pipe_is_passed_over_and_a_broken_link_is_not(tmp_path):
+    os.mkfifo(tmp_path / "pipe.png")
+    (tmp_path / "link.png").symlink_to("pipe.png")
+    (tmp_path / "broken.png").symlink_to("nothing")
+    assert find_images(tmp_path) == [tmp_path / "broken.png"]
