@@ -25,15 +25,19 @@ class Images(NamedTuple):
 
 @triton.jit
 def measure(embeddings: tl.tensor, centre: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The squared length, and the product with the centre, of float32 [M, K]: two [M, 1]."""
-    squares = tl.sum(embeddings * embeddings, 1, keep_dims=True)
+    """The squared length, and the product with the centre, of float32 [M, K]: two [M, 1].
+
+    The first is float64, where no float32's square overflows or vanishes.
+    """
+    wide = embeddings.to(tl.float64)
+    squares = tl.sum(wide * wide, 1, keep_dims=True)
     return squares, tl.sum(embeddings * centre, 1, keep_dims=True)
 
 
 @triton.jit
 def normalising(squares: tl.tensor, on_centre: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """From `measure`: the factor that gives unit length, and the unit image's centre logit."""
-    factor = tl.div_rn(1.0, tl.sqrt_rn(squares))
+    factor = (1.0 / tl.sqrt(squares)).to(tl.float32)
     return factor, on_centre * factor
 
 

@@ -58,7 +58,7 @@ def _normalising_rows(
 ) -> tuple[tl.tensor, tl.tensor]:
     """`normalising` for the images `rows` [M, 1], a block of channels at a time."""
     BLOCK_F: tl.constexpr = 512
-    squares, on_centre = tl.zeros(rows.shape, tl.float32), tl.zeros(rows.shape, tl.float32)
+    squares, on_centre = tl.zeros(rows.shape, tl.float64), tl.zeros(rows.shape, tl.float32)
     for start in range(0, at_run_time(F), BLOCK_F):
         channel = start + tl.arange(0, BLOCK_F)[None, :]
         live = (rows < batch) & (channel < F)

@@ -13,6 +13,7 @@ from prefer_fast import choices, ops
 from prefer_fast.choices import Backend, Precision
 from prefer_fast.classifier import file_format, state
 from prefer_fast.classifier.build import Builder
+from prefer_fast.classifier.choosing import Classes, find_classes
 from prefer_fast.classifier.head import Head
 from prefer_fast.classifier.prediction import Prediction
 from prefer_fast.encoders import Encoder, ModelIdentity, ModelSource
@@ -126,6 +127,12 @@ class Classifier:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """For pickle and deepcopy, without what is made again on first use."""
+        return {
+            name: value for name, value in vars(self).items() if name not in ("encoder", "head")
+        }
+
     def __repr__(self) -> str:
         return f"Classifier({len(self):,} labels, {self.model}, {self.method}, {self.device})"
 
@@ -206,14 +213,14 @@ class Classifier:
         )
         return self._with(state.join(old, builder.build(descriptions, old.centre), vocabulary))
 
-    def subset(self, classes: state.Classes) -> "Classifier":
-        """A classifier of these classes alone, given by name, id or position, in this order."""
-        positions = state.find_classes(self.contents.vocabulary, classes)
+    def subset(self, classes: Classes) -> "Classifier":
+        """A classifier of these classes alone, by name, id, position or mask, in this order."""
+        positions = find_classes(self.contents.vocabulary, classes)
         return self._with(state.take(self.contents, positions))
 
-    def remove(self, classes: state.Classes) -> "Classifier":
-        """A classifier without these classes, given by name, id or position."""
-        dropped = set(state.find_classes(self.contents.vocabulary, classes))
+    def remove(self, classes: Classes) -> "Classifier":
+        """A classifier without these classes, given by name, id, position or mask."""
+        dropped = set(find_classes(self.contents.vocabulary, classes))
         kept = [position for position in range(len(self)) if position not in dropped]
         return self._with(state.take(self.contents, kept))
 

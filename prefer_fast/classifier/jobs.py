@@ -21,6 +21,7 @@ from prefer_fast.runtime.tensor_file import Record, checksum, content_hash
 Result = TypeVar("Result")
 
 _STORED_ROWS_A_STEP = 4096
+_ANSWERS_A_STEP = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -65,10 +66,11 @@ def image_source(paths: Sequence[str], encoder: Encoder) -> Source:
     )
 
 
-def stored_source(file: EmbeddingsFile) -> Source:
+def stored_source(file: EmbeddingsFile, k: int) -> Source:
     rows, version = range(len(file.rows)), _version_of(file.path)
+    size = max(1, min(_STORED_ROWS_A_STEP, _ANSWERS_A_STEP // k))
     return Source(
-        steps=[rows[at : at + _STORED_ROWS_A_STEP] for at in rows[::_STORED_ROWS_A_STEP]],
+        steps=[rows[at : at + size] for at in rows[::size]],
         name=file.name,
         embed=lambda steps: map(file.batch, steps),
         inputs=lambda step: [str(file.path), version, step.start, step.stop],

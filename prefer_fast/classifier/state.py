@@ -1,10 +1,6 @@
 """What a classifier holds, and edits to its classes that leave the others bit for bit."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from numbers import Integral
-from os import PathLike
-from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,10 +9,8 @@ from prefer_fast.choices import Backend
 from prefer_fast.classifier.head import Head
 from prefer_fast.encoders import ModelIdentity
 from prefer_fast.errors import PreferError
-from prefer_fast.labels import Vocabulary, quote_some, read_labels
+from prefer_fast.labels import Vocabulary
 from prefer_fast.ops import PackedWeights, Rule
-
-Classes: TypeAlias = Iterable[str | int] | Vocabulary | PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -35,37 +29,6 @@ class Contents:
         """A module on the CPU that scores these classes. It may share memory with `weights`."""
         weights = self.weights.rows(classes)
         return Head(weights, self.centre, self.model.scale, self.model.bias, backend)
-
-
-def find_classes(vocabulary: Vocabulary, classes: Classes) -> list[int]:
-    """The positions of classes given by name, id or position, in the order given."""
-    if isinstance(classes, PathLike):
-        classes = read_labels(classes)
-    if isinstance(classes, str):
-        raise PreferError(f"give a list of classes, such as [{classes!r}], not one string")
-    by_id = {id_: [position] for position, id_ in enumerate(vocabulary.ids or [])}
-    by_name: dict[str, list[int]] = {}
-    for position, name in enumerate(vocabulary.names):
-        by_name.setdefault(name, []).append(position)
-    if isinstance(classes, Vocabulary) and classes.ids and by_id:
-        classes, by_name = classes.ids, {}
-    elif isinstance(classes, Vocabulary):
-        classes = classes.names
-
-    positions, unknown = [], []
-    for key in classes.tolist() if isinstance(classes, torch.Tensor) else classes:
-        if isinstance(key, Integral):
-            found = [int(key)] if 0 <= int(key) < len(vocabulary) else None
-        elif key in by_id and key in by_name and by_id[key][0] not in by_name[key]:
-            raise PreferError(f"{key!r} is one class's id and another's name; give a position")
-        else:
-            found = by_id.get(str(key)) or by_name.get(str(key))
-        positions += found or []
-        if not found:
-            unknown.append(str(key))
-    if unknown:
-        raise PreferError(f"the classifier has no class {quote_some(unknown)}")
-    return list(dict.fromkeys(positions))
 
 
 def take(contents: Contents, positions: list[int]) -> Contents:

@@ -89,7 +89,7 @@ def classify(
             source = jobs.image_source(inputs, engine.encoder)
         else:
             inputs.check_model(engine.model)
-            source = jobs.stored_source(inputs)
+            source = jobs.stored_source(inputs, min(top_k, len(engine)))
         run = jobs.classify_split if split == "classes" else jobs.classify
         # On a terminal the rows themselves show the progress.
         show = team.leads and (output is not None or not sys.stdout.isatty())

@@ -27,12 +27,12 @@ def inspect(
 ) -> None:
     """Show a classifier's model, method, size and channel counts."""
     from prefer_fast.classifier import file_format
-    from prefer_fast.classifier.state import find_classes
+    from prefer_fast.classifier.choosing import find_classes
     from prefer_fast.evaluation import inspection
 
     protect_inputs(plot, [file], writes_picture=True)
     contents = file_format.load(file)
-    positions = find_classes(contents.vocabulary, label or ([0] if plot else []))
+    positions = find_classes(contents.vocabulary, label) if label else [0] * bool(plot)
     if plot:
         if len(positions) > _MOST_PLOTTED:
             raise PreferError(f"a plot holds {_MOST_PLOTTED} classes at most; got {len(positions)}")

@@ -46,6 +46,10 @@ class Descriptions:
     ) -> None:
         if templates is not None and prompts is not None:
             raise PreferError("give templates or prompts, not both")
+        if not domains and (templates is not None or prompts is not None):
+            raise PreferError(
+                f"zero-shot uses only {CLASS_TEMPLATE!r}; for templates or prompts, take ensemble"
+            )
         self.vocabulary = vocabulary
         self.templates = as_templates(templates) if prompts is None else None
         self.sentences = None if prompts is None else sentences_for(vocabulary, prompts)

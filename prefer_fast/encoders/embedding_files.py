@@ -12,11 +12,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
 from prefer_fast.encoders import ImageBatch, ModelIdentity
 from prefer_fast.errors import PreferError, first_line
+from prefer_fast.labels import quote_some
 from prefer_fast.runtime.files import atomic_path
 from prefer_fast.runtime.tensor_file import json_tensor, tensor_json, write_safetensors
 
@@ -56,6 +57,7 @@ class EmbeddingsFile:
             self.rows = self.rows[None]
         if self.rows.ndim != 2:
             raise PreferError(f"expected embeddings [N, F]; got {list(self.rows.shape)}")
+        as_embeddings(self.rows[:0])  # refuses integers and text
         if self.paths is not None and len(self.paths) != len(self.rows):
             raise PreferError(f"it has {len(self.paths):,} paths for {len(self.rows):,} embeddings")
 
@@ -86,14 +88,9 @@ def open_embeddings(path: Path) -> Iterator[EmbeddingsFile]:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         try:
             file = _read(path, Path(scratch))
-        except (
-            OSError,
-            EOFError,
-            ValueError,
-            TypeError,
-            SafetensorError,
-            zipfile.BadZipFile,
-        ) as error:
+        except MemoryError:
+            raise
+        except Exception as error:  # zipfile, NumPy and json raise many types on a damaged file
             raise PreferError(f"cannot read embeddings from {path}: {first_line(error)}") from error
         yield file
 
@@ -105,7 +102,7 @@ def _read(path: Path, scratch: Path) -> EmbeddingsFile:
     if path.suffix.lower() == ".npz":
         # NumPy cannot map an array inside an archive, so each is unpacked and then mapped.
         with zipfile.ZipFile(path) as archive:
-            names = [name.removesuffix(".npy") for name in archive.namelist()]
+            names = [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
             main = _embeddings_key(names)
             arrays = {
                 name: np.lib.format.open_memmap(archive.extract(f"{name}.npy", scratch), mode="r")
@@ -118,16 +115,18 @@ def _read(path: Path, scratch: Path) -> EmbeddingsFile:
             arrays, texts = file.get_tensors(), file.metadata() or {}
         main = _embeddings_key(list(arrays))
         paths = tensor_json(arrays["paths"]) if "paths" in arrays else None
-    notes = json.loads(texts.get("notes", "{}"))
+    # Another program's file may have notes of its own.
+    notes = json.loads(texts["notes"]) if texts.get("notes", "").startswith('{"identity"') else {}
     identity = ModelIdentity(**notes["identity"]) if "identity" in notes else None
-    errors = notes.get("errors", {})
+    errors = {row: str(cause) for row, cause in notes.get("errors", {}).items()}
     return EmbeddingsFile(path, arrays[main], paths, errors, texts.get("model"), identity)
 
 
 def _embeddings_key(names: list[str]) -> str:
     if "embeddings" in names or len(names) == 1:
         return "embeddings" if "embeddings" in names else names[0]
-    raise PreferError(f"it has no array named embeddings, only {', '.join(names[:8]) or 'nothing'}")
+    others = f"only {quote_some(names)}" if names else "nor any other"
+    raise PreferError(f"it has no array named embeddings, {others}")
 
 
 def check_suffix(path: Path) -> None:

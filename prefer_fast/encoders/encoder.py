@@ -15,6 +15,9 @@ from prefer_fast.choices import DEFAULT_MODEL, Precision, check_choice
 from prefer_fast.encoders.identity import ModelIdentity
 from prefer_fast.encoders.precision import own_precision, tower_dtypes
 from prefer_fast.errors import PreferError
+from prefer_fast.images import as_image_list
+from prefer_fast.labels.vocabulary import is_unicode, quote
+from prefer_fast.prompts.templates import check_template
 from prefer_fast.runtime.devices import DeviceLike, own_cores, resolve_device
 from prefer_fast.runtime.files import PathLike
 from prefer_fast.runtime.prefetch import prefetch
@@ -72,6 +75,12 @@ class Encoder:
         plain_vit = hasattr(self._model.visual, "class_embedding")
         self.text_dtype, self.image_dtype = tower_dtypes(precision, self.device, plain_vit)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """For pickle and deepcopy, without the towers, which are made again on first use."""
+        return {
+            name: value for name, value in vars(self).items() if name not in ("text", "_vision")
+        }
+
     @cached_property
     def digest(self) -> str:
         """A hash of all that the embeddings depend on, for whatever keeps them between runs."""
@@ -96,20 +105,22 @@ class Encoder:
         from prefer_fast.encoders.vision import image_tower
 
         tower = image_tower(self._model, self.device, self.image_dtype)
-        return Preprocessor(self._model, self.device), tower
+        exact = self.precision == "float32"
+        return Preprocessor(self._model, self.device, exact), tower
 
-    def embed_texts(self, texts: Sequence[str]) -> Tensor:
-        """Unit embeddings, float32 [N, F]."""
-        return self.text(self.text.tokenize_texts(texts))
+    def embed_texts(self, texts: str | Iterable[str]) -> Tensor:
+        """Unit embeddings, float32 [N, F]. A lone string is one text."""
+        return self.text(self.text.tokenize_texts(_as_texts("texts", texts)))
 
-    def embed_templates(self, names: Sequence[str], templates: Sequence[str]) -> Tensor:
+    def embed_templates(self, names: str | Iterable[str], templates: str | Iterable[str]) -> Tensor:
         """Unit embeddings of each name in each template, float32 [C, D, F]."""
-        embeddings = self.text(self.text.tokenize_templates(names, templates))
-        return embeddings.unflatten(0, (len(templates), -1)).transpose(0, 1)
+        checked = list(map(check_template, _as_texts("templates", templates)))
+        embeddings = self.text(self.text.tokenize_templates(_as_texts("names", names), checked))
+        return embeddings.unflatten(0, (len(checked), -1)).transpose(0, 1)
 
-    def embed_images(self, sources: Iterable[Any]) -> ImageBatch:
-        """All the images at once, in input order."""
-        return next(self.embed_groups([list(sources)]))
+    def embed_images(self, sources: Any) -> ImageBatch:
+        """All the images at once, in input order. It takes what `Classifier.predict` takes."""
+        return next(self.embed_groups([as_image_list(sources)]))
 
     def groups_of(self, sources: Any) -> list[Any]:
         """Slices of a sequence of images, each a second or so of work for this device."""
@@ -144,3 +155,10 @@ class Encoder:
             # A list index would make the host wait for the device.
             rows = slice(None) if len(good) == len(crops) else good
             out[rows] = nnf.normalize(features.float(), dim=1)
+
+
+def _as_texts(what: str, given: object) -> list[Any]:
+    texts = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not texts or not all(isinstance(text, str) and is_unicode(text) for text in texts):
+        raise PreferError(f"{what} must be one or more strings; got {quote(given)}")
+    return texts

@@ -5,18 +5,24 @@ from typing import Any
 import numpy as np
 import torch
 from open_clip.transform import PreprocessCfg, image_transform_v2
+from PIL import Image
 from torch import Tensor
 
 from prefer_fast.errors import PreferError
 from prefer_fast.images import load_image
 
+# The least that keeps RN50's mean cosine to the full decode above 0.9995 on large photographs.
+_DECODED_OVER_USED = 4
+
 
 class Preprocessor:
-    def __init__(self, model: Any, device: torch.device) -> None:
+    def __init__(self, model: Any, device: torch.device, exact: bool) -> None:
+        """Unless `exact`, big JPEGs are decoded at a reduced size."""
         settings = {"size": model.visual.image_size, **getattr(model.visual, "preprocess_cfg", {})}
         config = PreprocessCfg(**settings)
         *self.geometry, _to_tensor, normalise = image_transform_v2(config, False).transforms
         self.height, self.width = np.broadcast_to(config.size, 2).tolist()
+        self.least_side = None if exact else _DECODED_OVER_USED * max(self.height, self.width)
         self.device = device
         self.mean, self.std = (
             torch.tensor(values, dtype=torch.float32, device=device) * 255
@@ -26,12 +32,14 @@ class Preprocessor:
     def crop(self, source: Any) -> np.ndarray | str:
         """uint8 [H, W, 3], or why the image could not be read."""
         try:
-            image = load_image(source, at_least=max(self.height, self.width))
+            return np.asarray(load_image(source, self._resize, self.least_side))
         except PreferError as error:
             return str(error)
+
+    def _resize(self, image: Image.Image) -> Image.Image:
         for step in self.geometry:
             image = step(image)
-        return np.asarray(image)
+        return image
 
     def batch(self, crops: list[np.ndarray]) -> Tensor:
         """float32 [B, 3, H, W] on the device. The copy overlaps the device's earlier work."""

@@ -70,12 +70,9 @@ def _attend_by_products(images: int, qkv: Tensor) -> Tensor:
     return attended.view(len(qkv), -1)
 
 
-def _without_autocast(layer: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
-    def forward(pixels: Tensor) -> Tensor:
-        with autocast_to(INPUT_DTYPE, pixels.device):
-            return layer(pixels)
-
-    return forward
+def _without_autocast(layer: nn.Module, pixels: Tensor) -> Tensor:
+    with autocast_to(INPUT_DTYPE, pixels.device):
+        return type(layer).forward(layer, pixels)
 
 
 def image_tower(model: Any, device: torch.device, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
@@ -87,7 +84,7 @@ def image_tower(model: Any, device: torch.device, dtype: torch.dtype) -> Callabl
     model.to(device)
     input_layer = next((m for m in model.visual.modules() if isinstance(m, nn.Conv2d)), None)
     if input_layer is not None:
-        input_layer.forward = _without_autocast(input_layer.forward)  # type: ignore[method-assign]
+        input_layer.forward = partial(_without_autocast, input_layer)  # type: ignore[method-assign]
 
     def through_open_clip(pixels: Tensor) -> Tensor:
         with autocast_to(dtype, device):

@@ -1,6 +1,7 @@
 """Labelled images, from folders, list files or an embeddings file, and then their embeddings."""
 
 import zipfile
+import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -78,7 +79,7 @@ class Dataset:
         cause = next(filter(None, batch.errors), "an embedding is zero or not finite")
         labelling = self.labelling.only(good.numpy(), f"that failed; the first: {cause}")
         readable = replace(self, labelling=labelling, failed=int(torch.sum(~good)))
-        return readable, nnf.normalize(embeddings[good], dim=1)
+        return readable, nnf.normalize(embeddings[good].double(), dim=1, eps=0).float()
 
 
 def _stored_labelling(file: EmbeddingsFile, split: Split) -> Labelling:
@@ -116,5 +117,5 @@ def _label_arrays(path: Path) -> dict[str, np.ndarray]:
             return {
                 key: archive[key] for key in {"labels", "class_names", "domains"} & set(archive)
             }
-    except (OSError, EOFError, ValueError, zipfile.BadZipFile) as error:
+    except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise PreferError(f"cannot read labels from {path}: {first_line(error)}") from error

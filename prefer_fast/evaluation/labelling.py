@@ -10,6 +10,7 @@ from prefer_fast.errors import PreferError
 from prefer_fast.evaluation.benchmarks import VLCS, VLCS_CLASSES
 from prefer_fast.evaluation.layouts import Listing
 from prefer_fast.labels import Vocabulary, plain_name, quote_some
+from prefer_fast.labels.lookup import ClassLookup
 
 _CODE = re.compile(r"n?\d+")  # a number or a WordNet id
 
@@ -66,16 +67,6 @@ class Labelling:
 
 
 def _positions(names: Sequence[str], vocabulary: Vocabulary) -> list[int]:
-    """Each name's place, or -1: by id, by name, by cleaned name, or as a count from 0 or 1."""
-    # Of repeated labels the first is taken, as it is the one that wins their tie.
-    ordered = list(enumerate(vocabulary.names))[::-1]
-    exact = {name: at for at, name in ordered}
-    exact |= {id_: at for at, id_ in enumerate(vocabulary.ids or [])}
-    plain = {plain_name(name): at for at, name in ordered}
-    found = [exact.get(name, plain.get(plain_name(name), -1)) for name in names]
-    if max(found) < 0 and all(map(str.isdecimal, names)):
-        numbers = list(map(int, names))
-        for first in (0, 1):
-            if sorted(numbers) == list(range(first, first + len(vocabulary))):
-                return [number - first for number in numbers]
-    return found
+    """Each name's place, or -1. Of repeated labels it is the first, which wins their tie."""
+    lookup = ClassLookup(vocabulary, names)
+    return [min(lookup.find(name), default=-1) for name in names]

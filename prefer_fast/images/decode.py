@@ -1,9 +1,9 @@
 """Reading any picture as upright RGB."""
 
 import errno
-import io
 import os
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
@@ -13,8 +13,10 @@ from PIL import ExifTags, Image
 
 from prefer_fast import limits
 from prefer_fast.errors import PreferError, first_line
+from prefer_fast.images.colour import to_rgb, to_srgb
 
 ImageSource = Any  # a path, a PIL image, or a uint8 array or tensor
+Resize = Callable[[Image.Image], Image.Image]
 
 _FORMATS = {
     "JPEG": (".jpg", ".jpeg", ".jpe", ".jfif", ".mpo"),
@@ -51,23 +53,32 @@ _CHANNEL_COUNTS = (1, 3, 4)
 _LOCKS = [threading.Lock() for _ in range(61)]
 
 
-def load_image(source: ImageSource, *, at_least: int | None = None) -> Image.Image:
-    """An upright RGB picture on white. A big JPEG may shrink, down to twice `at_least` a side."""
+def load_image(
+    source: ImageSource, resize: Resize | None = None, least_side: int | None = None
+) -> Image.Image:
+    """An upright sRGB picture on white. Colours are converted last, when `resize` has run.
+
+    A big JPEG is decoded at a reduced size, of no less than `least_side` a side.
+    """
     is_path = isinstance(source, str | os.PathLike)
     try:
         if is_path:
             with Path(source).open("rb") as file:
-                return _decode(_open(file), at_least)
-        if isinstance(source, Image.Image):
+                picture, profile = _decode(_open(file), least_side)
+        elif isinstance(source, Image.Image):
             with _LOCKS[id(source) % len(_LOCKS)]:
-                picture = _decode(source, None)
-                return picture.copy() if picture is source else picture
-        return _decode(_from_array(source), None)
+                picture, profile = _decode(source, None)
+                picture = picture.copy() if picture is source else picture
+        else:
+            picture, profile = _decode(_from_array(source), None)
     except Exception as error:  # decoders raise almost every type on a damaged file
         if isinstance(error, MemoryError) or getattr(error, "errno", None) in _HOST_EXHAUSTED:
             raise  # no fault of the picture's, so it must not be stored as its result
         cause = getattr(error, "strerror", None) or first_line(error)
         raise PreferError(f"cannot read {source if is_path else 'an image'}: {cause}") from error
+    picture = to_srgb(resize(picture) if resize else picture, profile)
+    picture.info = {}  # or loading the result again would turn it, and convert it, again
+    return picture
 
 
 def is_pixel_array(source: ImageSource) -> bool:
@@ -131,51 +142,14 @@ def _check_size(width: int, height: int) -> None:
         )
 
 
-def _decode(image: Image.Image, at_least: int | None) -> Image.Image:
+def _decode(image: Image.Image, least_side: int | None) -> tuple[Image.Image, bytes | None]:
+    """Upright RGB, and the file's colour profile."""
     _check_size(*image.size)
-    if at_least and image.format in ("JPEG", "MPO"):
-        image.draft(None, (2 * at_least, 2 * at_least))
+    if least_side and image.format in ("JPEG", "MPO"):
+        image.draft(None, (least_side, least_side))
     image.load()
     turn = None
     with suppress(Exception):  # damaged metadata does not spoil the picture
         turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    picture = _to_rgb(image)
-    if turn is not None:
-        picture = picture.transpose(turn)
-    if picture is not image:
-        picture.info = {}  # or loading the result again would turn it again
-    return picture
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):
-        image = _to_8_bits(image)
-    elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        from PIL import ImageCms
-
-        with suppress(ImageCms.PyCMSError):  # Pillow's plain formula serves for a bad profile
-            srgb = ImageCms.createProfile("sRGB")
-            image = (
-                ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB")
-                or image
-            )
-    if not image.has_transparency_data:
-        return image if image.mode == "RGB" else image.convert("RGB")
-    layer = image if image.mode == "RGBA" else image.convert("RGBA")
-    page = Image.new("RGB", image.size, "white")
-    page.paste(layer, mask=layer)
-    return page
-
-
-def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Pillow would clip at 255. Files do not say what white is: take the first usual range."""
-    samples = np.asarray(image)
-    levels = np.nan_to_num(samples.astype(np.float32), copy=False, posinf=0, neginf=0)
-    black, brightest = min(float(levels.min()), 0), float(levels.max())
-    usual = (1, 255, 65535) if image.mode == "F" else (255, 4095, 65535)
-    white = next((top for top in usual if brightest <= top * 1.01), brightest)
-    levels -= black
-    levels *= 255 / (white - black)
-    if "transparency" in image.info:
-        levels[samples == image.info["transparency"]] = 255
-    return Image.fromarray(levels.round(out=levels).clip(0, 255, out=levels).astype(np.uint8))
+    picture = to_rgb(image)
+    return picture if turn is None else picture.transpose(turn), image.info.get("icc_profile")

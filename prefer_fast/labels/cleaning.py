@@ -6,6 +6,7 @@ import unicodedata
 # A first word needs three letters, or to be an acronym: this spares iPod, WiFi and McIntosh.
 _CAMEL_CASE = re.compile(r"(?!Mac[A-Z])(?:[A-Za-z][a-z]{2,}|[A-Z]{2,}?)(?:[A-Z][a-z]+)+\d*")
 _WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
+_COMMENT = re.compile(r"(#+|//)(\s|$|[-=#]{3})")
 _FOLDER_NUMBER = re.compile(r"\d{3}\.(?=[A-Za-z]{2})")  # CUB's and Caltech's 001.Name
 
 # By spelling alone these cannot be told from SeaLake.
@@ -37,3 +38,8 @@ def _split_camel_case(word: str) -> str:
 def plain_name(name: str) -> str:
     """What two spellings of one class share, whatever their case, underscores or Unicode form."""
     return unicodedata.normalize("NFC", prompt_name(name)).casefold()
+
+
+def is_comment(line: str) -> bool:
+    """`# pets` and `## pets` are comments; `#sunset` is a label."""
+    return line.startswith(("#", "//")) and bool(_COMMENT.match(line))

@@ -52,6 +52,9 @@ def as_vocabulary(labels: Labels) -> Vocabulary:
         return in_index_order(values, list(map(str, keys)))
     if not isinstance(labels, Iterable) or getattr(labels, "ndim", 1) != 1:
         raise PreferError(f"labels must be a flat list of names, not {type(labels).__name__}")
+    if (index := getattr(labels, "index", None)) is not None and not callable(index):  # pandas
+        ids, names = list(index), _plain(labels)
+        return Vocabulary(names, None if ids == list(range(len(ids))) else list(map(str, ids)))
     # A set has another order in each process.
     return Vocabulary(_plain(sorted(labels, key=str) if isinstance(labels, Set) else labels))
 

@@ -19,6 +19,19 @@ _short.maxstring = 60
 quote = _short.repr
 
 
+class _FixedList(list[str]):
+    """Sorting a classifier's labels in place would rename its classes."""
+
+    def _refuse(self, *arguments: object, **options: object) -> Any:
+        raise PreferError("a vocabulary's names and ids cannot be changed; copy them with list()")
+
+    append = clear = extend = insert = pop = remove = reverse = sort = _refuse
+    __delitem__ = __iadd__ = __imul__ = __setitem__ = _refuse
+
+    def __reduce__(self) -> tuple[type, tuple[list[str]]]:
+        return type(self), (list(self),)
+
+
 @dataclass(frozen=True)
 class Vocabulary:
     """Class names exactly as given. Without `ids`, a class's id is its 0-based position."""
@@ -27,6 +40,11 @@ class Vocabulary:
     ids: list[str] | None = None
 
     def __post_init__(self) -> None:
+        for field in ("names", "ids"):
+            texts = getattr(self, field)
+            if isinstance(texts, str):
+                raise PreferError(f"{field} must be a list, not one string")
+            object.__setattr__(self, field, None if texts is None else _FixedList(texts))
         if not self.names:
             raise PreferError("there are no labels")
         check_count(len(self.names))

@@ -1,4 +1,4 @@
-"""Let torch.compile treat an operation as one node, without slowing it down outside of it."""
+"""Let torch.compile and tracers treat an operation as one node, at no cost outside of them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +21,8 @@ def custom_op(shapes: Operation) -> Callable[[Operation], Operation]:
         operator.register_fake(shapes)
 
         def call(*arguments: Any) -> list[Tensor]:
-            return (operator if torch.compiler.is_compiling() else function)(*arguments)
+            traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+            return (operator if traced else function)(*arguments)
 
         return call
 

@@ -82,4 +82,5 @@ def as_count(name: str, value: object) -> int:
 
 def all_finite(tensor: Tensor) -> Tensor:
     """A bool scalar, found without a temporary of the tensor's size."""
-    return torch.stack(tensor.aminmax()).isfinite().all()
+    lowest, highest = tensor.aminmax()
+    return lowest.isfinite() & highest.isfinite()

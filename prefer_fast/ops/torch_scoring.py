@@ -116,7 +116,9 @@ def masked_topk(images: Tensor, weights: Weights, k: int, scale: float, scorer: 
         return topk_of_logits(scorer(images, weights, scale), k)
     # No small result may outlive many tiles: each would pin a freed tile's worth of the heap.
     answer = empty_topk(images, k)
-    for rows in spans(batch, TILE_ROWS * max(1, width // classes)):
+    # A large k is held for all of a step's rows, and several times over while it is merged.
+    step = TILE_ROWS * max(1, width // classes) if k <= width else max(1, TILE_ROWS * width // k)
+    for rows in spans(batch, step):
         parts: list[TopK] = []
         for columns in spans(classes, width):
             part = topk_of_logits(scorer(images[rows], some_classes(weights, columns), scale), k)
@@ -141,7 +143,9 @@ def cosine_topk(
     bias: float | None,
 ) -> TopK:
     embeddings = embeddings.float()
-    images = embeddings / torch.linalg.vector_norm(embeddings, dim=1, keepdim=True)
+    # In float64, where no float32's square overflows or vanishes.
+    lengths = torch.linalg.vector_norm(embeddings, dim=1, keepdim=True, dtype=torch.float64)
+    images = embeddings * lengths.reciprocal().float()
     top = masked_topk(images, weights, k, scale, scorer)
     common = (images * centre).sum(1) * scale + (bias or 0.0)
     logits = top.logits + common[:, None]

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
-from typing import TextIO
+from typing import Any, TextIO
 
 from prefer_fast.errors import PreferError
 from prefer_fast.output.escaping import html_text
@@ -14,6 +14,7 @@ from prefer_fast.output.row import Row
 
 _THUMBNAIL_SIDE = 240
 _ROWS_AT_ONCE = 64
+_THREADS = 4  # each holds a whole photo
 
 _HEAD = """\
 <!doctype html>
@@ -48,7 +49,7 @@ li span { flex: none; font-variant-numeric: tabular-nums }
 def write_html(rows: Iterator[Row], stream: TextIO) -> None:
     stream.write(_HEAD)
     total = errors = 0
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as pool:
         while chunk := list(islice(rows, _ROWS_AT_ONCE)):
             pending = [pool.submit(_thumbnail, r.path) if _has_file(r) else None for r in chunk]
             for row, thumbnail in zip(chunk, pending, strict=True):
@@ -68,15 +69,18 @@ def _thumbnail(path: str) -> str:
     from prefer_fast.images import load_image  # the text formats need no Pillow
 
     try:
-        picture = load_image(path, at_least=_THUMBNAIL_SIDE // 2)
+        picture = load_image(path, _shrunk, least_side=_THUMBNAIL_SIDE)
     except PreferError:
         return ""  # the row came from an embedding
-    picture.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
-    picture.info = {}  # a photo's comment is not for a page that gets passed around
     encoded = io.BytesIO()
     picture.save(encoded, "JPEG", quality=80)
     data = base64.b64encode(encoded.getvalue()).decode()
     return f'<img alt="" src="data:image/jpeg;base64,{data}">'
+
+
+def _shrunk(picture: Any) -> Any:
+    picture.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    return picture
 
 
 def _card(row: Row, thumbnail: str) -> str:

@@ -2,14 +2,15 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from prefer_fast import limits
 from prefer_fast.errors import PreferError
-from prefer_fast.labels import Vocabulary, plain_name, quote_some
+from prefer_fast.labels import Vocabulary, quote_some
 from prefer_fast.labels.documents import load_json
+from prefer_fast.labels.lookup import ClassLookup
 from prefer_fast.labels.vocabulary import is_unicode, quote
 from prefer_fast.runtime.files import PathLike, read_text
 
@@ -66,31 +67,21 @@ def sentences_for(
     return found
 
 
-def _keys(vocabulary: Vocabulary, prompts: Mapping[str, object]) -> Iterator[str | None]:
+def _keys(vocabulary: Vocabulary, prompts: Mapping[str, object]) -> list[str | None]:
     """The key of each class's entry in `prompts`."""
-    names = set(vocabulary.names)
-    ids: Sequence[str | None] = vocabulary.ids or [str(at) for at in range(len(vocabulary))]
-    if vocabulary.ids is None and prompts.keys() != set(ids):
-        ids = [None] * len(vocabulary)  # positions in some other list of labels mean nothing here
-    by_plain_name: dict[str, list[str]] = {}
-    for name, id_ in zip(vocabulary.names, ids, strict=True):
-        if id_ in prompts and id_ not in names:  # first, as only an id tells repeats apart
-            yield id_
-        elif name in prompts:
-            yield name
-        else:
-            by_plain_name = by_plain_name or _by_plain_name(prompts)
-            keys = by_plain_name.get(plain_name(name), [])
-            if len(keys) > 1:
-                raise PreferError(f"the label {quote(name)} matches each of {quote_some(keys)}")
-            yield keys[0] if keys else None
-
-
-def _by_plain_name(keys: Iterable[str]) -> dict[str, list[str]]:
-    groups: dict[str, list[str]] = {}
-    for key in keys:
-        groups.setdefault(plain_name(key), []).append(key)
-    return groups
+    lookup = ClassLookup(vocabulary, prompts)
+    keys: list[str | None] = [None] * len(vocabulary)
+    for key in sorted(prompts, key=lookup.by_id.__contains__):  # ids last, so that they win
+        for position in lookup.exact(key):
+            keys[position] = key
+    missing = {position for position, key in enumerate(keys) if key is None}
+    for key in prompts if missing else ():
+        for position in missing.intersection(lookup.loose(key)):
+            if (other := keys[position]) is not None:
+                name = quote(vocabulary.names[position])
+                raise PreferError(f"the label {name} matches each of {quote_some([other, key])}")
+            keys[position] = key
+    return keys
 
 
 def _entries(text: str, header: dict[str, Any]) -> Iterator[tuple[str, object]]:

@@ -1,3 +1,5 @@
+import copy
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -139,6 +141,82 @@ def test_a_repeated_name_means_all_its_classes_and_an_id_just_one(encoder):
         built.add(["cat"])
 
 
+@pytest.fixture(scope="module")
+def numbered(encoder):
+    return pf.Classifier.build({1: "dog", 2: "cat", 3: "Sea_Lion"}, encoder)
+
+
+@pytest.mark.parametrize(
+    ("classes", "left"),
+    [
+        (["1"], ["cat", "Sea_Lion"]),
+        ([0], ["cat", "Sea_Lion"]),
+        ([3], ["dog", "cat"]),
+        (["sea lion"], ["dog", "cat"]),
+        ([False, False, True], ["dog", "cat"]),
+        (np.array([True, False, True]), ["cat"]),
+        (torch.tensor([True, False, True]), ["cat"]),
+        (pf.Vocabulary(["Cat"], ["2"]), ["dog", "Sea_Lion"]),
+    ],
+    ids=repr,
+)
+def test_each_way_to_name_a_class_removes_that_class(numbered, classes, left):
+    assert numbered.remove(classes).labels == left
+
+
+@pytest.mark.parametrize(
+    ("classes", "cause"),
+    [
+        ([1], "1 is the position of 'cat' but the id of 'dog'"),
+        ([True, False], "each of the 3 classes"),
+        (pf.Vocabulary(["cat"], ["1"]), "id '1' is 'dog', not 'cat'"),
+        (pf.Vocabulary(["cat"], ["9"]), "no class with the id '9'"),
+        (1, "flat list"),
+    ],
+    ids=repr,
+)
+def test_what_could_mean_another_class_is_refused(numbered, classes, cause):
+    with pytest.raises(pf.PreferError, match=cause):
+        numbered.remove(classes)
+
+
+def test_labels_cannot_be_reordered_under_a_classifier(encoder):
+    names = ["dog", "cat"]
+    built = pf.Classifier.build(pf.Vocabulary(names), encoder)
+    names.sort()
+    with pytest.raises(pf.PreferError, match="cannot be changed"):
+        built.labels.sort()
+    assert (built.labels, sorted(built.labels)) == (["dog", "cat"], ["cat", "dog"])
+
+
+@pytest.mark.parametrize("vision", [{}, {"pool_type": "avg"}])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda c: pickle.loads(pickle.dumps(c))])
+def test_a_used_classifier_can_be_copied(pictures, vision, duplicate):
+    built = pf.Classifier.build(ANIMALS, tiny_clip(vision=vision))
+    expected = built.predict(pictures / "000.png")
+    found = duplicate(built).predict(pictures / "000.png")
+    assert (found.labels, duplicate(expected).labels) == (expected.labels, expected.labels)
+    assert torch.equal(found.logits, expected.logits)
+
+
+@pytest.mark.parametrize("vision", [{}, {"layers": (1, 1, 1, 1), "width": 8}])
+def test_the_callers_autocast_changes_nothing(pictures, vision):
+    def job():
+        built = pf.Classifier.build(ANIMALS, tiny_clip(vision=vision))
+        return built.matrix(), built.predict(pictures / "000.png").logits
+
+    with torch.autocast("cpu"):
+        found = job()
+    torch.testing.assert_close(found, job(), atol=0, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+def test_a_traced_head_follows_its_input(classifier):
+    head = classifier.as_module()
+    traced = torch.jit.trace(head, IMAGES[:2])
+    torch.testing.assert_close(tuple(traced(IMAGES[2:])), tuple(head(IMAGES[2:])))
+
+
 def test_as_a_module_it_survives_half_and_serves_threads(classifier):
     served = torch.nn.Sequential(torch.nn.Identity(), classifier.as_module()).bfloat16()
     expected = classifier.predict_embeddings(IMAGES)
@@ -164,6 +242,11 @@ def test_loading_a_state_dict_into_the_module_leaves_the_classifier_alone(classi
         (lambda c: c.remove(ANIMALS), "no labels"),
         (lambda c: c.remove("dog"), "not one string"),
         (lambda c: c.build([], c.encoder), "no labels"),
+        (lambda c: c.build(["a"], c.encoder, method="zero-shot", templates=["{}"]), "uses only"),
+        (lambda c: c.build(["a"], c.encoder, method="zero-shot", prompts={"a": "a"}), "uses only"),
+        (lambda c: c.encoder.embed_templates(["a"], ["a photo"]), "has no {}"),
+        (lambda c: c.encoder.embed_texts([]), "one or more strings"),
+        (lambda c: c.encoder.embed_texts(["a", None]), "one or more strings"),
         (lambda c: c.build(["a"], c.encoder, keep=49), "only 48 channels"),
         (lambda c: c.build(["a"], c.encoder, weights="int4"), "weights must be"),
         (lambda c: c.build(["a"], c.encoder, precision="float16"), "its own device and precision"),

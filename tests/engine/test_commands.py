@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import re
 import subprocess
 import sys
 from unittest.mock import Mock
@@ -70,7 +71,7 @@ def test_other_programs_embeddings_are_read(run, classifier, saved, tmp_path):
     values = torch.randn(5000, 48, generator=torch.Generator().manual_seed(0)).bfloat16()
     array = values.float().numpy()
     np.save(tmp_path / "a.npy", np.asfortranarray(array.astype(">f8")))
-    np.savez_compressed(tmp_path / "b.npz", array)
+    np.savez_compressed(tmp_path / "b.npz", embeddings=array, notes="made on Monday")
     save_file({"features": values}, tmp_path / "c.safetensors")
     expected = classifier.predict_embeddings(array, k=1).labels
     for name in ("a.npy", "b.npz", "c.safetensors"):
@@ -110,6 +111,9 @@ def test_edit_keeps_removes_and_adds(run, saved, tmp_path):
         ("classify wide.npy PICTURES --classifier SAVED", "only input"),
         ("classify pickled.npy --classifier SAVED", "cannot read embeddings"),
         ("classify cut.npz --classifier SAVED", "cannot read embeddings"),
+        ("classify torch.npz --classifier SAVED", "no array named embeddings"),
+        ("classify whole_numbers.npz --classifier SAVED", "whole_numbers.npz: .* floating-point"),
+        ("classify garbled.npz --classifier SAVED", "cannot read embeddings"),
         ("classify two.npz --classifier SAVED", "no array named embeddings"),
         ("classify . --classifier SAVED -o photo.png", "is a picture"),
         ("classify PICTURES --classifier SAVED -o photo.png", "is a picture"),
@@ -135,6 +139,12 @@ def test_a_mistake_gives_one_line_and_changes_no_file(
     write_labels(tmp_path / "labels.txt", ANIMALS)
     np.save("wide.npy", np.ones((2, 64)))
     np.save("pickled.npy", np.array([{}]))
+    torch.save({}, "torch.npz")
+    np.savez("whole_numbers.npz", np.ones((2, 48), int))
+    np.savez_compressed("garbled.npz", np.arange(4800.0).reshape(-1, 48))
+    with (tmp_path / "garbled.npz").open("r+b") as garbled:
+        garbled.seek(70)
+        garbled.write(bytes(50))
     np.savez("two.npz", a=np.ones(3), b=np.ones(3))
     (tmp_path / "cut.npz").write_bytes((tmp_path / "two.npz").read_bytes()[:100])
     (tmp_path / "photo.png").write_bytes((pictures / "000.png").read_bytes())
@@ -144,7 +154,7 @@ def test_a_mistake_gives_one_line_and_changes_no_file(
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     result = run(*({"SAVED": saved, "PICTURES": pictures}.get(a, a) for a in arguments.split()))
     assert (result.status, result.out, result.err.count("\n")) == (2, "", 1)
-    assert cause in result.err
+    assert re.search(cause, result.err)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 

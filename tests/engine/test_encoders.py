@@ -199,3 +199,17 @@ def test_float32_stays_float32_whatever_the_program_allows(vision, set_switch):
     found = encoder.embed_texts(PROMPTS), encoder.embed_images(PHOTOS).embeddings
     torch.testing.assert_close(found, expected, atol=0, rtol=0)
     assert {owner: owner.fp32_precision for owner in lowered} == lowered
+
+
+def test_a_lone_text_or_image_is_one(encoder, pictures):
+    assert torch.equal(encoder.embed_texts("a cat"), encoder.embed_texts(["a cat"]))
+    assert encoder.embed_templates("cat", "a {}").shape == (1, 1, 48)
+    assert encoder.embed_images(str(pictures / "000.png")).errors == [None]
+
+
+def test_float32_decodes_a_large_jpeg_whole(tmp_path):
+    model, path = tiny_clip(), tmp_path / "large.jpg"
+    PHOTOS[0].save(path)
+    pixels = open_clip.image_transform(32, is_train=False)(Image.open(path))
+    found = pf.Encoder(model, precision="float32").embed_images([path]).embeddings.cpu()
+    torch.testing.assert_close(found, model.encode_image(pixels[None], True), atol=1e-5, rtol=0)

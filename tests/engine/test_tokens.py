@@ -59,6 +59,14 @@ def test_a_template_file_may_have_a_mark_blank_lines_and_either_slot(tmp_path):
 
 
 @pytest.mark.parametrize(
+    "text", ['["a {}", "the {c}"]', '{"pets": [\n"a {}",\n"the {c}"]}', "# mine {}\na {}\nthe {c}"]
+)
+def test_a_template_file_may_be_json_or_have_comments(tmp_path, text):
+    (tmp_path / "t.txt").write_text(text)
+    assert as_templates(tmp_path / "t.txt") == ["a {}", "the {c}"]
+
+
+@pytest.mark.parametrize(
     ("templates", "cause"),
     [([], "1 to 1,000"), (["a {}"] * 1001, "got 1,001"), (["a {}", "a {x}"], "template 2 has no")],
 )

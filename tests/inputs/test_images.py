@@ -8,7 +8,7 @@ import numpy as np
 import pillow_heif
 import pytest
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from prefer_fast import PreferError
 from prefer_fast.images import as_image_list, find_images, load_image
@@ -88,14 +88,48 @@ def test_colour_modes(save, mode, suffix):
         ("<u2", 65535, "png"),
         (">u2", 65535, "tiff"),
         ("<u2", 65535, "pgm"),
-        ("<u2", 4095, "png"),
         ("i4", 255, "tiff"),
+        ("i4", 70_000, "tiff"),
         ("f4", 1, "tiff"),
+        ("f4", 255, "tiff"),
     ],
 )
 def test_deep_samples_are_scaled_not_clipped(save, dtype, white, suffix):
     deep = Image.fromarray((np.asarray(GREY) / 255 * white).astype(dtype))
     assert_shows(load_image(save(deep, suffix)), GREY, tolerance=0.5)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "white", "suffix"), [("<u2", 65535, "png"), ("<u2", 65535, "pgm"), ("f4", 1, "tiff")]
+)
+@pytest.mark.parametrize("one_pixel", [0.06, 1, 1.05, 300])
+def test_exposure_does_not_jump_with_one_pixel(save, dtype, white, suffix, one_pixel):
+    levels = np.full((64, 64), 0.06)
+    levels[0, 0] = one_pixel if dtype == "f4" else min(one_pixel, 1)
+    loaded = load_image(save(Image.fromarray((levels * white).astype(dtype)), suffix))
+    assert loaded.getpixel((9, 9)) == (15, 15, 15)
+
+
+def red_and_blue_swapped():
+    """sRGB's profile, but with those two primaries in each other's place."""
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    profile = profile.replace(b"rXYZ", b"....").replace(b"bXYZ", b"rXYZ").replace(b"....", b"bXYZ")
+    return profile.replace("sRGB".encode("utf-16-be"), "sBGR".encode("utf-16-be"))
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tiff", "avif", "heic"])
+def test_a_colour_profile_is_applied_once_after_the_resize(save, suffix):
+    stored = Image.fromarray(PIXELS[..., ::-1])
+    path = save(stored, suffix, icc_profile=red_and_blue_swapped())
+    loaded = load_image(path, lambda picture: picture.reduce(2))
+    assert_shows(loaded, PICTURE.reduce(2), tolerance=4)
+    assert_shows(load_image(loaded), loaded)
+
+
+def test_a_damaged_or_unfitting_profile_is_passed_over(save):
+    lab = ImageCms.ImageCmsProfile(ImageCms.createProfile("LAB")).tobytes()
+    for profile in (b"nonsense", lab):
+        assert_shows(load_image(save(PICTURE, "png", icc_profile=profile)))
 
 
 @pytest.mark.filterwarnings("ignore:.*(Corrupt EXIF|Truncated File)")
@@ -141,9 +175,9 @@ def test_pillows_globals_are_neither_used_nor_changed(save, monkeypatch):
     assert Image.MAX_IMAGE_PIXELS == 100
 
 
-@pytest.mark.parametrize(("at_least", "size"), [(8, (24, 16)), (9, (48, 32)), (17, (96, 64))])
-def test_a_large_jpeg_keeps_twice_the_side_asked_for(save, at_least, size):
-    assert load_image(save(PICTURE, "jpg"), at_least=at_least).size == size
+@pytest.mark.parametrize(("least_side", "size"), [(16, (24, 16)), (17, (48, 32)), (33, (96, 64))])
+def test_a_large_jpeg_keeps_the_side_asked_for(save, least_side, size):
+    assert load_image(save(PICTURE, "jpg"), least_side=least_side).size == size
 
 
 def test_a_callers_image_is_not_changed_and_can_be_shared_by_threads(save):
@@ -151,7 +185,7 @@ def test_a_callers_image_is_not_changed_and_can_be_shared_by_threads(save):
     exif[ExifTags.Base.Orientation] = 3
     large = PICTURE.resize((960, 640), Image.Resampling.NEAREST)
     with Image.open(save(large, "jpg", exif=exif)) as opened, ThreadPoolExecutor(4) as pool:
-        for loaded in pool.map(lambda image: load_image(image, at_least=8), [opened] * 4):
+        for loaded in pool.map(lambda image: load_image(image, least_side=16), [opened] * 4):
             assert_shows(loaded, large.rotate(180), tolerance=2)
         assert_shows(opened, large, tolerance=2)
         assert opened.getexif()[ExifTags.Base.Orientation] == 3

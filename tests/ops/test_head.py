@@ -54,7 +54,7 @@ def test_the_head_matches_float64(backend, layout, batch, classes, channels, k):
 @pytest.mark.parametrize("classes", [40, 700])
 def test_embeddings_are_normalised_before_they_are_rounded(backend, dtype, classes):
     weights, centre = packed(classes, 48, dtype=torch.int8), unit(48, seed=3)
-    lengths = [[1e-3], [300.0]] if dtype == torch.float16 else [[1e-9], [1e9]]
+    lengths = [[1e-3], [300.0]] if dtype == torch.float16 else [[1e-30], [1e30]]
     embeddings = (unit(2, 48) * torch.tensor(lengths, device=DEVICE)).to(dtype)
     images = embeddings.double() / embeddings.double().norm(dim=1, keepdim=True)
     answer = Head(weights, centre, 100.0, backend=backend)(embeddings)

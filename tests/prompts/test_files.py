@@ -93,6 +93,11 @@ def test_unmatched_labels_are_named(prompts, cause):
         sentences_for(Vocabulary(["dog", "Cat", "owl"]), prompts)
 
 
+def test_a_key_that_could_mean_two_classes_is_refused():
+    with pytest.raises(PreferError, match="'0' is the id of '1' and also another class's name"):
+        sentences_for(Vocabulary(["1", "0"], ["0", "1"]), {"0": ["a"], "1": ["b"]})
+
+
 def test_cupl_covers_imagenet_with_its_repeated_names(shared_data):
     names = np.load(shared_data / "embeddings" / "imagenet1k_sample.RN50.npz")["class_names"]
     found = sentences_for(as_vocabulary(names), shared_data / "prompts" / "cupl_imagenet_base.json")
