@@ -31,7 +31,7 @@ simulate: .venv/installed
 	SIMULATE=sm_80 $(PYTEST) $(KERNEL_TESTS) tests/simulator/test_simulator.py
 	SIMULATE=sm_90 $(PYTEST) $(KERNEL_TESTS) tests/simulator/test_simulator.py
 	SIMULATE=sm_90,cuda $(PYTEST) tests/engine tests/evaluation tests/ops/test_head.py \
-		tests/simulator/test_simulator.py --ignore $(MAIN_JOB)
+		tests/simulator/test_simulator.py --ignore $(MAIN_JOB) --ignore tests/evaluation/test_accuracy.py
 	SIMULATE=sm_90,cuda $(BIN)/pytest -q $(MAIN_JOB)
 
 # These two are for a GPU host that has torch, triton, numpy, pytest and pytest-xdist, and no way

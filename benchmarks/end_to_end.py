@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from benchmarks.pipeline import building, classifying
 from benchmarks.pipeline.bench import Bench
 from prefer_fast import Encoder, choices
-from prefer_fast.encoders.loading import exact_name
+from prefer_fast.encoders.naming import exact_name
 
 CASES = {
     "help": classifying.help_text,

@@ -141,12 +141,15 @@ class Classifier:
         if self._source is None:
             raise PreferError("this classifier's model has no name; give it as model= or --model")
         encoder = _as_encoder(self._source, self.device, self.precision)
-        if not encoder.identity.has_weights_of(self.model):
-            raise PreferError(
-                f"{encoder.identity} does not have the weights that this classifier was built "
-                f"with, which came from {self.model}"
-            )
+        self._check_model(encoder.image_identity)
         return encoder
+
+    def _check_model(self, model: ModelIdentity) -> None:
+        if difference := model.difference(self.model):
+            raise PreferError(
+                f"{model} does not have the {difference} that this classifier was built with, "
+                f"which came from {self.model}"
+            )
 
     def as_module(self) -> Head:
         """A new `torch.nn.Module` on this device, from embeddings [B, F] to their top k."""
@@ -207,6 +210,7 @@ class Classifier:
             )
         templates = old.templates if old.templates and prompts is None else None
         descriptions = Descriptions(added, templates, prompts, domains=self.method != "zero-shot")
+        self._check_model(self.encoder.full_identity)
         report_repeats(vocabulary)
         builder = Builder(
             self.encoder, old.rule, old.weights.dtype, self.backend, Team(), progress, checkpoints

@@ -49,7 +49,7 @@ class Builder:
         parts, counts = zip(*team.in_order(own, len(chunks)), strict=True)
         return Contents(
             vocabulary=vocabulary,
-            model=self.encoder.identity,
+            model=self.encoder.full_identity,
             rule=self.rule,
             templates=descriptions.templates,
             weights=ops.PackedWeights.cat(parts),
@@ -58,7 +58,12 @@ class Builder:
         )
 
     def _settings(self) -> list[object]:
-        return [self.encoder.digest, asdict(self.rule), str(self.dtype)]
+        return [
+            self.encoder.digest,
+            repr(self.encoder.full_identity.text),
+            asdict(self.rule),
+            str(self.dtype),
+        ]
 
     def _summarise_share(
         self, descriptions: Descriptions, chunks: list[range]

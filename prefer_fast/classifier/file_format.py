@@ -26,7 +26,7 @@ from prefer_fast.runtime.tensor_file import (
     write_record,
 )
 
-FORMAT = Format("prefer-fast classifier", 1, limits.MAX_CLASSIFIER_BYTES)
+FORMAT = Format("prefer-fast classifier", 2, limits.MAX_CLASSIFIER_BYTES)
 
 # Above this share, dropping the zeros saves too little to pay for putting them back on loading.
 _BITMAP_SHARE = 0.7
@@ -62,7 +62,7 @@ def load(path: PathLike) -> Contents:
 
 def _from_record(record: Record) -> Contents:
     tensors, notes = record
-    model, templates = ModelIdentity(**notes["model"]), notes["templates"]
+    model, templates = ModelIdentity.from_json(notes["model"]), notes["templates"]
     if not 1 <= model.channels <= limits.MAX_CHANNELS:
         raise PreferError(
             f"it has {model.channels:,} channels; the limit is {limits.MAX_CHANNELS:,}"

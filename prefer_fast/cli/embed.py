@@ -40,7 +40,7 @@ def embed(
         batches = source.tracked(jobs.embed(source, team, folder), "Embedding", team.leads)
         if team.leads:
             errors = embedding_files.write_embeddings(
-                output, batches, paths, encoder.identity, folder
+                output, batches, paths, encoder.image_identity, folder
             )
         deque(batches, maxlen=0)  # the other ranks only do their share
     for cause in errors.values():

@@ -73,8 +73,10 @@ class EmbeddingsFile:
             raise PreferError(
                 f"{self.path} has {self.rows.shape[1]} channels, but {model} has {model.channels}"
             )
-        if self.identity and not self.identity.has_weights_of(model):
-            raise PreferError(f"{self.path} was made by {self.identity}, not by {model}")
+        if self.identity and (difference := self.identity.difference(model)):
+            raise PreferError(
+                f"{self.path} was made by {self.identity}, not with the {difference} of {model}"
+            )
         if self.model and not self.identity and self.model not in str(model):
             log.warning(
                 "%s names the model %s, but the classifier's is %s", self.path, self.model, model
@@ -117,7 +119,7 @@ def _read(path: Path, scratch: Path) -> EmbeddingsFile:
         paths = tensor_json(arrays["paths"]) if "paths" in arrays else None
     # Another program's file may have notes of its own.
     notes = json.loads(texts["notes"]) if texts.get("notes", "").startswith('{"identity"') else {}
-    identity = ModelIdentity(**notes["identity"]) if "identity" in notes else None
+    identity = ModelIdentity.from_json(notes["identity"]) if "identity" in notes else None
     errors = {row: str(cause) for row, cause in notes.get("errors", {}).items()}
     return EmbeddingsFile(path, arrays[main], paths, errors, texts.get("model"), identity)
 

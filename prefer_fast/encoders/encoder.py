@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -12,7 +13,7 @@ import torch.nn.functional as nnf
 from torch import Tensor
 
 from prefer_fast.choices import DEFAULT_MODEL, Precision, check_choice
-from prefer_fast.encoders.identity import ModelIdentity
+from prefer_fast.encoders.identity import ModelIdentity, TowerIdentity
 from prefer_fast.encoders.precision import own_precision, tower_dtypes
 from prefer_fast.errors import PreferError
 from prefer_fast.images import as_image_list
@@ -58,7 +59,8 @@ class Encoder:
         self._tokenizer = tokenizer
         self.name: str | None = None
         if isinstance(model, str | os.PathLike):
-            from prefer_fast.encoders.loading import exact_name, load_model
+            from prefer_fast.encoders.loading import load_model
+            from prefer_fast.encoders.naming import exact_name
 
             self.name = exact_name(model)
             self._model: Any = load_model(self.name)
@@ -78,26 +80,45 @@ class Encoder:
     def __getstate__(self) -> dict[str, Any]:
         """For pickle and deepcopy, without the towers, which are made again on first use."""
         return {
-            name: value for name, value in vars(self).items() if name not in ("text", "_vision")
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("tokenizer", "text", "_vision")
         }
 
     @cached_property
+    def image_identity(self) -> ModelIdentity:
+        """`identity`, with all that image embeddings depend on."""
+        from prefer_fast.encoders.pixels import preprocessing_of
+
+        image = TowerIdentity.of_images(self._model, preprocessing_of(self._model))
+        return replace(self.identity, image=image)
+
+    @cached_property
+    def full_identity(self) -> ModelIdentity:
+        """`image_identity`, with all that text embeddings depend on too."""
+        return replace(self.image_identity, text=TowerIdentity.of_text(self._model, self.tokenizer))
+
+    @cached_property
     def digest(self) -> str:
-        """A hash of all that the embeddings depend on, for whatever keeps them between runs."""
+        """A hash of the exact weights and settings, for whatever keeps embeddings between runs."""
         weights = {name: tensor.cpu() for name, tensor in self._model.state_dict().items()}
         preprocessing = getattr(self._model.visual, "preprocess_cfg", None)
-        dtypes = self.text_dtype, self.image_dtype
-        return checksum(weights, repr((repr(self._model), preprocessing, dtypes, self.device.type)))
+        settings = self.precision, self.text_dtype, self.image_dtype, self.device.type
+        return checksum(weights, repr((repr(self._model), preprocessing, settings)))
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        from prefer_fast.encoders.loading import load_tokenizer, standard_tokenizer
+
+        return self._tokenizer or (
+            load_tokenizer(self.name) if self.name else standard_tokenizer(self._model)
+        )
 
     @cached_property
     def text(self) -> "TextTower":
-        from prefer_fast.encoders.loading import load_tokenizer, standard_tokenizer
         from prefer_fast.encoders.text import text_tower
 
-        tokenizer = self._tokenizer or (
-            load_tokenizer(self.name) if self.name else standard_tokenizer(self._model)
-        )
-        return text_tower(self._model, tokenizer, self.device, self.text_dtype)
+        return text_tower(self._model, self.tokenizer, self.device, self.text_dtype)
 
     @cached_property
     def _vision(self) -> tuple["Preprocessor", Callable[[Tensor], Tensor]]:

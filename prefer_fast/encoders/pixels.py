@@ -15,11 +15,24 @@ from prefer_fast.images import load_image
 _DECODED_OVER_USED = 4
 
 
+def preprocessing_of(model: Any) -> dict[str, Any]:
+    """The fields of a `PreprocessCfg`, each in one spelling, since they are also hashed."""
+    settings = {"size": model.visual.image_size, **getattr(model.visual, "preprocess_cfg", {})}
+    config = PreprocessCfg(**settings)
+    return {
+        "size": tuple(np.broadcast_to(config.size, 2).tolist()),
+        "mean": tuple(np.broadcast_to(config.mean, 3).astype(float).tolist()),
+        "std": tuple(np.broadcast_to(config.std, 3).astype(float).tolist()),
+        "interpolation": config.interpolation,
+        "resize_mode": config.resize_mode,
+        "fill_color": config.fill_color,
+    }
+
+
 class Preprocessor:
     def __init__(self, model: Any, device: torch.device, exact: bool) -> None:
         """Unless `exact`, big JPEGs are decoded at a reduced size."""
-        settings = {"size": model.visual.image_size, **getattr(model.visual, "preprocess_cfg", {})}
-        config = PreprocessCfg(**settings)
+        config = PreprocessCfg(**preprocessing_of(model))
         *self.geometry, _to_tensor, normalise = image_transform_v2(config, False).transforms
         self.height, self.width = np.broadcast_to(config.size, 2).tolist()
         self.least_side = None if exact else _DECODED_OVER_USED * max(self.height, self.width)

@@ -68,7 +68,7 @@ class Dataset:
         rows = self.labelling.rows
         if self.images is None:
             with open_embeddings(self.path) as file:
-                file.check_model(encoder.identity)
+                file.check_model(encoder.image_identity)
                 stored = file.batch(range(len(file.rows)))
                 batch = ImageBatch(stored.embeddings[rows], [stored.errors[row] for row in rows])
         else:

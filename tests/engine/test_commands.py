@@ -7,6 +7,7 @@ import sys
 from unittest.mock import Mock
 
 import numpy as np
+import open_clip
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -82,7 +83,10 @@ def test_other_programs_embeddings_are_read(run, classifier, saved, tmp_path):
 
 
 def test_another_models_embeddings_are_refused(run, saved, pictures, tmp_path):
-    other = save_model(tmp_path / "other", seed=1)
+    other = save_model(tmp_path / "other", seed=0)
+    weights = tiny_clip().state_dict()
+    weights["visual.proj"][-1] *= 2
+    save_file(weights, other / "open_clip_model.safetensors")
     run("embed", pictures / "000.png", "-o", tmp_path / "e.npz", "--model", other)
     result = run("classify", tmp_path / "e.npz", "--classifier", saved)
     assert (result.status, result.out) == (2, "")
@@ -230,6 +234,15 @@ def test_checkpoints_do_not_outlive_a_change_to_any_weight(tmp_path):
     model.ln_final.bias += 0.5
     resumed = pf.Classifier.build(labels, model, checkpoints=tmp_path)
     assert torch.equal(resumed.matrix(), pf.Classifier.build(labels, model).matrix())
+
+
+def test_checkpoints_do_not_outlive_a_change_of_tokenizer(tmp_path):
+    labels = [label.upper() for label in many_labels(300)]
+    pf.Classifier.build(labels, tiny_clip(), templates=["a {}"] * 30, checkpoints=tmp_path)
+    steps = len(list(tmp_path.iterdir()))
+    cased = pf.Encoder(tiny_clip(), tokenizer=open_clip.SimpleTokenizer(clean="whitespace"))
+    pf.Classifier.build(labels, cased, templates=["a {}"] * 30, checkpoints=tmp_path)
+    assert len(list(tmp_path.iterdir())) == 2 * steps
 
 
 def test_a_redirected_descriptor_is_written_to_and_not_replaced(run, saved, pictures, tmp_path):

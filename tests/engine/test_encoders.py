@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import open_clip
 import pytest
 import torch
@@ -8,7 +11,7 @@ from skimage import data
 
 import prefer_fast as pf
 from prefer_fast.encoders import blocks, resnet, vision
-from prefer_fast.encoders.loading import exact_name
+from prefer_fast.encoders.naming import exact_name, source_of
 from prefer_fast.encoders.prefix_tree import TREE_SIZES, TreeSize, prefix_trees
 from prefer_fast.encoders.text import PaddedTextTower, TreeTextTower
 from tests.engine.conftest import save_model, tiny_clip
@@ -162,6 +165,56 @@ def test_a_name_resolves_to_weights_and_their_activation(given, exact):
 def test_an_unknown_model_is_refused(model, cause):
     with pytest.raises(pf.PreferError, match=cause):
         pf.Encoder(model)
+
+
+@pytest.fixture
+def checkpoint(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tuned.pt").touch()
+    return tmp_path / "tuned.pt"
+
+
+@pytest.mark.parametrize(
+    ("given", "architecture", "mean", "resize_mode"),
+    [
+        ("RN50/tuned.pt", "RN50-quickgelu", 0.48145466, "shortest"),
+        ("ViT-B-16-SigLIP/tuned.pt", "ViT-B-16-SigLIP", 0.5, "squash"),
+        ("ViT-B-16-quickgelu/tuned.pt", "ViT-B-16-quickgelu", 0.48145466, "shortest"),
+        ("ViT-B-16/openai:tuned.pt", "ViT-B-16-quickgelu", 0.48145466, "shortest"),
+        ("ViT-L-14/laion2b_s32b_b82k:tuned.pt", "ViT-L-14", 0.5, "shortest"),
+    ],
+)
+def test_a_checkpoint_gets_its_published_settings(
+    checkpoint, given, architecture, mean, resize_mode
+):
+    name = exact_name(given)
+    found, file, preprocessing = source_of(name)
+    assert (exact_name(name), found, file) == (name, architecture, str(checkpoint))
+    assert (preprocessing["mean"][0], preprocessing["resize_mode"]) == (mean, resize_mode)
+
+
+def test_a_checkpoint_whose_settings_are_open_needs_a_tag_or_its_config(checkpoint):
+    with pytest.raises(pf.PreferError, match=r"ViT-B-16/TAG:FILE .*openai"):
+        exact_name("ViT-B-16/tuned.pt")
+    config = {"model_cfg": {"quick_gelu": True}, "preprocess_cfg": {"std": [1, 2, 3]}}
+    checkpoint.with_name("open_clip_config.json").write_text(json.dumps(config))
+    architecture, _, preprocessing = source_of(exact_name("ViT-B-16/tuned.pt"))
+    assert (architecture, preprocessing["std"]) == ("ViT-B-16-quickgelu", [1, 2, 3])
+
+
+def test_a_linked_checkpoint_is_the_model_that_its_name_gives(tmp_path):
+    cached = open_clip.download_pretrained(open_clip.get_pretrained_cfg("RN50", "openai"))
+    (link := tmp_path / "weights.safetensors").symlink_to(Path(cached).resolve())
+    by_file, by_name = (pf.Encoder(name).full_identity for name in (f"RN50/{link}", "RN50"))
+    assert (by_file.image, by_file.text) == (by_name.image, by_name.text)
+
+
+def test_a_trailing_slash_means_a_folder(checkpoint):
+    with pytest.raises(pf.PreferError, match="no folder of that name"):
+        exact_name("ViT-B-32/")
+    Path("ViT-B-32").mkdir()
+    assert exact_name("ViT-B-32/") == f"local-dir:{checkpoint.parent.resolve()}/ViT-B-32"
+    assert exact_name("ViT-B-32") == "ViT-B-32-quickgelu/openai"
 
 
 def test_a_folder_without_weights_never_gives_a_random_model(tmp_path):

@@ -2,6 +2,7 @@ import shutil
 from itertools import pairwise
 from pathlib import Path
 
+import open_clip
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
@@ -84,9 +85,9 @@ def test_a_cut_or_damaged_file_is_refused_or_unchanged(classifier, saved, data):
 
 
 def test_a_newer_file_says_so(classifier, saved):
-    newer = file_format.FORMAT._replace(version=2)
+    newer = file_format.FORMAT._replace(version=3)
     tensor_file.write_record(saved, newer, file_format.to_record(classifier.contents))
-    with pytest.raises(pf.PreferError, match=r"newer format version 2.*upgrade"):
+    with pytest.raises(pf.PreferError, match=r"newer format version 3.*upgrade"):
         pf.Classifier.load(saved)
 
 
@@ -142,3 +143,65 @@ def test_only_the_model_it_was_built_with_is_accepted(saved, model_folder, pictu
     pf.Classifier.build(ANIMALS, tiny_clip()).save(saved)
     with pytest.raises(pf.PreferError, match="has no name"):
         pf.Classifier.load(saved).predict(picture)
+
+
+def changed(name):
+    model = tiny_clip()
+    model.get_parameter(name).view(-1)[-1] += 0.01
+    return model
+
+
+def preprocessed_otherwise():
+    model = tiny_clip()
+    model.visual.preprocess_cfg = {"resize_mode": "squash"}
+    return model
+
+
+@pytest.mark.parametrize(
+    ("other", "difference"),
+    [
+        (lambda: changed("visual.proj"), "image tower's weights"),
+        (lambda: changed("visual.transformer.resblocks.1.ln_2.bias"), "image tower's weights"),
+        (lambda: tiny_clip(quick_gelu=False), "image tower's activation"),
+        (preprocessed_otherwise, "image tower's preprocessing"),
+    ],
+)
+def test_any_change_to_the_image_tower_is_refused(saved, pictures, other, difference):
+    with pytest.raises(pf.PreferError, match=difference):
+        pf.Classifier.load(saved, model=other()).predict(pictures / "000.png")
+
+
+def shouting_tokenizer():
+    return open_clip.SimpleTokenizer(clean="whitespace")
+
+
+@pytest.mark.parametrize(
+    ("other", "difference"),
+    [
+        (lambda: changed("text_projection"), "text tower's weights"),
+        (lambda: pf.Encoder(tiny_clip(), tokenizer=shouting_tokenizer()), "tower's tokenizer"),
+    ],
+)
+def test_another_text_tower_may_classify_but_not_add(saved, pictures, other, difference):
+    loaded = pf.Classifier.load(saved, model=other())
+    assert loaded.predict(pictures / "000.png").errors == [None]
+    with pytest.raises(pf.PreferError, match=difference):
+        loaded.add(["cat"])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_half_precision_copy_is_the_same_model_either_way_round(saved, dtype):
+    half = tiny_clip().to(dtype)
+    assert len(pf.Classifier.load(saved, model=half).add(["cat"])) == 8
+    pf.Classifier.build(ANIMALS, half).save(saved)
+    assert len(pf.Classifier.load(saved, model=tiny_clip()).add(["cat"])) == 8
+
+
+def test_a_version_1_identity_is_checked_as_far_as_it_goes(classifier, saved, pictures):
+    record = file_format.to_record(classifier.contents)
+    del record.notes["model"]["image"], record.notes["model"]["text"]
+    tensor_file.write_record(saved, file_format.FORMAT._replace(version=1), record)
+    pf.Classifier.load(saved).add(["cat"]).save(saved)
+    assert pf.Classifier.load(saved).predict(pictures / "000.png").errors == [None]
+    with pytest.raises(pf.PreferError, match="does not have the weights"):
+        pf.Classifier.load(saved, model=tiny_clip(seed=1)).predict(pictures / "000.png")
