@@ -162,7 +162,8 @@ class Classifier:
 
     def matrix(self) -> Tensor:
         """float32 [F, C] as in open_clip: the logits are `scale * unit_embeddings @ matrix`."""
-        return self.contents.weights.dense().add_(self.contents.centre).T.to(self.device)
+        gain, shift = self.contents.calibration()
+        return self.contents.weights.dense().mul_(gain).add_(shift).T.to(self.device)
 
     def predict(self, images: Any, k: int = 5, *, progress: bool = True) -> Prediction:
         """Classify paths, folders, PIL images or uint8 arrays, singly or in a list."""

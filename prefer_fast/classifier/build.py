@@ -37,14 +37,16 @@ class Builder:
         team, vocabulary = self.team, descriptions.vocabulary
         self.rule.budget(self.encoder.identity.channels)
         chunks = descriptions.chunks(self.encoder.device)
+        if team.leads:
+            descriptions.report(self.encoder, is_whole=centre is None)
         if team.size > 1:
             texts = vocabulary.names, descriptions.templates, descriptions.sentences
             team.agree("their labels or settings", content_hash([texts, self._settings()]))
-        summaries, mean = self._summarise_share(descriptions, chunks)
+        summaries, (mean, plain_mean) = self._summarise_share(descriptions, chunks)
         if centre is None:
             # The paper masks the embeddings as they are. For the unmasked methods a centre
             # changes no logit, and leaves less for the stored type to round.
-            centre = torch.zeros_like(mean) if self.rule.method == "paper" else mean
+            centre = torch.zeros_like(mean) if self.rule.method == "paper" else mean.clone()
         own = (self._pack(summaries.popleft(), centre) for _ in team.share(chunks))
         parts, counts = zip(*team.in_order(own, len(chunks)), strict=True)
         return Contents(
@@ -55,7 +57,12 @@ class Builder:
             weights=ops.PackedWeights.cat(parts),
             counts=torch.cat(counts),
             centre=centre,
+            plain_centre=plain_mean.clone() if self._needs_calibration() else None,
         )
+
+    def _needs_calibration(self) -> bool:
+        is_sigmoid = self.encoder.identity.bias is not None
+        return is_sigmoid and self.rule.method in ("stable", "ensemble")
 
     def _settings(self) -> list[object]:
         return [
@@ -68,7 +75,10 @@ class Builder:
     def _summarise_share(
         self, descriptions: Descriptions, chunks: list[range]
     ) -> tuple[deque[dict[str, Tensor]], Tensor]:
-        """This rank's summaries, kept on the host, and the mean embedding [F] of all classes."""
+        """This rank's summaries, kept on the host, and two means [2, F] of all classes.
+
+        The first is of the summaries' embeddings, and the second of the plain prompts'.
+        """
         summaries: deque[dict[str, Tensor]] = deque()
 
         def totals() -> Iterator[tuple[Tensor, int]]:
@@ -82,7 +92,7 @@ class Builder:
                 yield tensors["total"], notes["cut_prompts"]
 
         classes, cut_prompts = len(descriptions.vocabulary), 0
-        total = torch.zeros(self.encoder.identity.channels, dtype=torch.float64, device="cpu")
+        total = torch.zeros(2, self.encoder.identity.channels, dtype=torch.float64, device="cpu")
         with progress_bar("Encoding labels", classes, self.progress and self.team.leads) as advance:
             results = self.team.in_order(totals(), len(chunks))
             for chunk, (subtotal, cut) in zip(chunks, results, strict=True):
@@ -107,7 +117,10 @@ class Builder:
                     if name not in tensors:
                         tensors[name] = part.new_empty(len(chunk), part.shape[1])
                     tensors[name][rows] = part
-            tensors["total"] = tensors["embeddings"].sum(0, dtype=torch.float64)
+            plain = torch.cat([group.class_embeddings for group in embedded.groups])
+            tensors["total"] = torch.stack([tensors["embeddings"], plain]).sum(
+                1, dtype=torch.float64
+            )
             on_host = {name: tensor.cpu() for name, tensor in tensors.items()}
             yield Record(on_host, {"cut_prompts": embedded.cut_prompts})
 

@@ -10,7 +10,7 @@ import numpy as np
 from prefer_fast.errors import PreferError
 from prefer_fast.labels import Vocabulary, quote_some
 from prefer_fast.labels.lookup import ClassLookup
-from prefer_fast.labels.reading import read_labels
+from prefer_fast.labels.reading import read_keys
 from prefer_fast.labels.vocabulary import quote
 
 Classes: TypeAlias = Iterable[str | int | bool] | Vocabulary | PathLike[str]
@@ -19,7 +19,7 @@ Classes: TypeAlias = Iterable[str | int | bool] | Vocabulary | PathLike[str]
 def find_classes(vocabulary: Vocabulary, classes: Classes) -> list[int]:
     """Their positions, in the order given. Whatever could mean two classes is refused."""
     if isinstance(classes, PathLike):
-        classes = read_labels(classes)
+        classes = read_keys(classes)
     keys: list[Any]
     if isinstance(classes, Vocabulary):
         if classes.ids and vocabulary.ids:

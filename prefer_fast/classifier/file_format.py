@@ -38,6 +38,8 @@ def to_record(contents: Contents) -> Record:
     vocabulary, weights = contents.vocabulary, contents.weights
     tensors = {f"weights.{name}": tensor for name, tensor in weights.tensors().items()}
     tensors |= {"counts": contents.counts, "centre": contents.centre}
+    if contents.plain_centre is not None:
+        tensors["plain_centre"] = contents.plain_centre
     tensors["labels"] = json_tensor({"names": vocabulary.names, "ids": vocabulary.ids})
     model, rule = asdict(contents.model), asdict(contents.rule)
     return Record(tensors, {"model": model, "rule": rule, "templates": contents.templates})
@@ -78,9 +80,17 @@ def _from_record(record: Record) -> Contents:
     classes = len(vocabulary)
     if (weights.shape[0], counts.shape, centre.shape) != (classes, (classes,), (model.channels,)):
         raise PreferError("its labels, weights, counts and centre differ in size")
+    plain_centre = tensors.get("plain_centre")
+    if plain_centre is not None and (plain_centre.shape, plain_centre.dtype) != (
+        centre.shape,
+        torch.float32,
+    ):
+        raise PreferError("its two centres differ in size or type")
     templates = as_templates(list(templates)) if templates else templates
     rule = Rule(**notes["rule"])
-    return Contents(vocabulary, model, rule, templates, weights, counts, centre.float())
+    return Contents(
+        vocabulary, model, rule, templates, weights, counts, centre.float(), plain_centre
+    )
 
 
 def _as_integers(values: Tensor) -> np.ndarray:

@@ -1,5 +1,6 @@
 """What a classifier holds, and edits to its classes that leave the others bit for bit."""
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,6 +12,8 @@ from prefer_fast.encoders import ModelIdentity
 from prefer_fast.errors import PreferError
 from prefer_fast.labels import Vocabulary
 from prefer_fast.ops import PackedWeights, Rule
+
+_NO_SPREAD = 1e-5  # a lone class has none, but for rounding
 
 
 @dataclass(frozen=True)
@@ -24,11 +27,25 @@ class Contents:
     weights: PackedWeights  # [C, F], the mask folded in and the centre taken out
     counts: Tensor  # int16 [C]: channels kept
     centre: Tensor  # float32 [F]
+    plain_centre: Tensor | None = None  # float32 [F]: the plain prompts' mean, for `calibration`
+
+    def calibration(self) -> tuple[float, Tensor]:
+        """A gain and a shift [F]: class c is scored by `gain * weights[c] + shift`.
+
+        A sigmoid is calibrated for single prompts, so ensembles are given the mean and the spread
+        of the plain ones. No ranking changes.
+        """
+        if self.plain_centre is None:
+            return 1.0, self.centre
+        # Unit vectors vary about their mean by one less its squared length.
+        plain, ensemble = (1 - float(c.square().sum()) for c in (self.plain_centre, self.centre))
+        gain = math.sqrt(max(plain, _NO_SPREAD) / max(ensemble, _NO_SPREAD))
+        return gain, self.plain_centre
 
     def head(self, backend: Backend, classes: slice = slice(None)) -> Head:
         """A module on the CPU that scores these classes. It may share memory with `weights`."""
-        weights = self.weights.rows(classes)
-        return Head(weights, self.centre, self.model.scale, self.model.bias, backend)
+        weights, (gain, shift) = self.weights.rows(classes), self.calibration()
+        return Head(weights, shift / gain, self.model.scale * gain, self.model.bias, backend)
 
 
 def take(contents: Contents, positions: list[int]) -> Contents:

@@ -57,6 +57,6 @@ def _log_only_our_own() -> None:
     """Libraries log their failures before raising them, which would say each mistake twice."""
     handler = logging.StreamHandler()
     handler.addFilter(logging.Filter("prefer_fast"))
-    logging.basicConfig(format="%(message)s", handlers=[handler])
+    logging.basicConfig(format="%(message)s", handlers=[handler], level=logging.INFO)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

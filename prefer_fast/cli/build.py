@@ -12,8 +12,10 @@ from prefer_fast.cli.running import under_torchrun
 
 
 def build(
-    labels: Annotated[Path, Argument(help="One label a line, or CSV, TSV or JSON.")],
+    labels: Annotated[Path, Argument(help="One label a line, or CSV, TSV, JSON or YAML.")],
     output: options.ClassifierOutput,
+    name_column: options.NameColumn = None,
+    id_column: options.IdColumn = None,
     model: options.Model = None,
     method: options.Method = None,
     keep: options.Keep = None,
@@ -30,7 +32,8 @@ def build(
     from prefer_fast.labels import read_labels
 
     protect_inputs(output, [labels, templates, prompts])
-    vocabulary, budget = read_labels(labels), options.parse_keep(keep)
+    vocabulary = read_labels(labels, name_column=name_column, id_column=id_column)
+    budget = options.parse_keep(keep)
 
     from prefer_fast.classifier.api import Classifier, file_format
     from prefer_fast.runtime.checkpoints import resume_folder

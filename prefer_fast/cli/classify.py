@@ -33,6 +33,8 @@ def classify(
     ],
     classifier: Annotated[Path | None, Option(help="A file from `build`.")] = None,
     labels: Annotated[Path | None, Option(help="Build a classifier from these labels.")] = None,
+    name_column: options.NameColumn = None,
+    id_column: options.IdColumn = None,
     top_k: Annotated[int, Option("--top-k", "-k", min=1, help="Labels for each image.")] = 5,
     format: Annotated[
         choices.OutputFormat | None, Option(show_default="the output's suffix, or table")
@@ -55,13 +57,16 @@ def classify(
     """Give each image its most likely labels."""
     if (classifier is None) == (labels is None):
         raise PreferError("give either --classifier FILE or --labels FILE")
-    if classifier and (method or keep or templates or prompts):
-        raise PreferError("--method, --keep, --templates and --prompts go with --labels or `build`")
+    if classifier and (method or keep or templates or prompts or name_column or id_column):
+        raise PreferError(
+            "--method, --keep, --templates, --prompts and the columns go with --labels or `build`"
+        )
     protect_inputs(output, [*images, classifier, labels, templates, prompts])
     style = format or format_of(output, choices.OutputFormat)
 
     from prefer_fast.classifier import jobs
     from prefer_fast.classifier.api import Classifier
+    from prefer_fast.labels import read_labels
     from prefer_fast.labels.vocabulary import repeats
     from prefer_fast.output import write_rows
     from prefer_fast.runtime.checkpoints import resume_folder
@@ -75,7 +80,7 @@ def classify(
             engine = Classifier.load(classifier, model=model, **runtime)
         elif labels:
             engine = Classifier.build(
-                labels,
+                read_labels(labels, name_column=name_column, id_column=id_column),
                 model or choices.DEFAULT_MODEL,
                 method=method or "stable",
                 keep=options.parse_keep(keep),

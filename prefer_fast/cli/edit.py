@@ -16,6 +16,8 @@ def edit(
     only: Annotated[Path | None, Option(help="Keep only the labels in this file.")] = None,
     remove: Annotated[Path | None, Option(help="Then drop the labels in this file.")] = None,
     add: Annotated[Path | None, Option(help="Then add the labels in this file.")] = None,
+    name_column: options.NameColumn = None,
+    id_column: options.IdColumn = None,
     prompts: options.Prompts = None,
     model: options.Model = None,
     device: options.Device = None,
@@ -30,17 +32,19 @@ def edit(
     protect_inputs(output, [only, remove, add, prompts])
 
     from prefer_fast.classifier.api import Classifier, file_format
+    from prefer_fast.labels.reading import read_keys, read_labels
     from prefer_fast.runtime.checkpoints import resume_folder
     from prefer_fast.runtime.distributed import Team
 
+    columns = {"name_column": name_column, "id_column": id_column}
     with resume_folder(output, Team()) as folder:
         edited = Classifier.load(
             classifier, model=model, device=device, precision=precision, backend=backend
         )
         if only:
-            edited = edited.subset(only)
+            edited = edited.subset(read_keys(only, **columns))
         if remove:
-            edited = edited.remove(remove)
+            edited = edited.remove(read_keys(remove, **columns))
         if add:
-            edited = edited.add(add, prompts=prompts, checkpoints=folder)
+            edited = edited.add(read_labels(add, **columns), prompts=prompts, checkpoints=folder)
         file_format.save(output, edited.contents, folder)

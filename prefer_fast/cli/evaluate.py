@@ -1,6 +1,7 @@
 """`prefer-fast evaluate`."""
 
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
@@ -61,6 +62,8 @@ def evaluate(
         Option(help="Where image embeddings are kept.", show_default="~/.cache/prefer-fast/images"),
     ] = None,
     no_cache: Annotated[bool, Option("--no-cache", help="Encode every image afresh.")] = False,
+    name_column: options.NameColumn = None,
+    id_column: options.IdColumn = None,
     device: options.Device = None,
     precision: options.Precision = "auto",
     backend: options.Backend = "auto",
@@ -68,6 +71,8 @@ def evaluate(
     """Measure the methods' accuracy on labelled images, and repeat the paper's analyses."""
     sources = [_with_labels(text, labels) for text in data]
     protect_inputs(output, [*(path for source in sources for path in source), templates, prompts])
+    if (name_column or id_column) and not any(file for _, file in sources):
+        raise PreferError("--name-column and --id-column describe a label file, which is missing")
     if output is not None:
         check_writable(output)
     style = format or format_of(output, settings.ReportFormat)
@@ -90,8 +95,10 @@ def evaluate(
     from prefer_fast.evaluation import report, study
     from prefer_fast.evaluation.datasets import Dataset
     from prefer_fast.evaluation.plots import PLOTS, save_plots
+    from prefer_fast.labels import read_labels
 
-    datasets = [Dataset.open(path, vocabulary, split) for path, vocabulary in sources]
+    read = partial(read_labels, name_column=name_column, id_column=id_column)
+    datasets = [Dataset.open(path, read(file) if file else None, split) for path, file in sources]
     if PLOTS.keys() & set(plan.analyses):
         _make_folder(plots)
     findings = study.evaluate(datasets, plan)
@@ -101,8 +108,8 @@ def evaluate(
         report.write_findings(findings, style, stream)
     for path in save_plots(findings, plots):
         print(f"saved {path}", file=sys.stderr)
-    failed, read = (sum(one[key] for one in findings.datasets) for key in ("failed", "images"))
-    exit_if_failed(failed, failed + read)
+    failed, scored = (sum(one[key] for one in findings.datasets) for key in ("failed", "images"))
+    exit_if_failed(failed, failed + scored)
 
 
 def _with_labels(text: str, labels: Path | None) -> tuple[Path, Path | None]:

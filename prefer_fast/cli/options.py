@@ -36,6 +36,10 @@ Keep = Annotated[
         metavar="BUDGET",
     ),
 ]
+NameColumn = Annotated[
+    str | None, Option(help="The labels' column: its heading, or its number.", metavar="COLUMN")
+]
+IdColumn = Annotated[str | None, Option(help="The ids' column, likewise.", metavar="COLUMN")]
 ClassifierOutput = Annotated[Path, Option("--output", "-o", help="The classifier file to write.")]
 
 

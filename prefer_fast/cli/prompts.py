@@ -6,15 +6,18 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option, echo
 
+from prefer_fast.cli import options
 from prefer_fast.errors import PreferError
 from prefer_fast.prompts import instructions
 
 
 def prompts(
-    labels: Annotated[Path, Argument(help="A label file: text, CSV, TSV or JSON.")],
+    labels: Annotated[Path, Argument(help="A label file: text, CSV, TSV, JSON or YAML.")],
     output: Annotated[
         Path, Option("--output", "-o", help="The JSON Lines file to write, or to resume.")
     ],
+    name_column: options.NameColumn = None,
+    id_column: options.IdColumn = None,
     domains: Annotated[
         int, Option(help="How many visual domains to describe each class in.")
     ] = instructions.DEFAULT_DOMAINS,
@@ -44,13 +47,14 @@ def prompts(
 
     OPENAI_API_KEY goes only to OpenAI or OPENAI_BASE_URL. Use the result with `build --prompts`.
     """
+    from prefer_fast.labels import read_labels
     from prefer_fast.prompts.generate import generate_prompts
 
     api_key = None if api_key_env is None else os.environ.get(api_key_env, "").strip()
     if api_key == "":  # the name is not shown, in case it is the key itself
         raise PreferError("--api-key-env must name an environment variable that holds the key")
     report = generate_prompts(
-        labels,
+        read_labels(labels, name_column=name_column, id_column=id_column),
         output,
         domains=domains,
         model=model,

@@ -1,5 +1,6 @@
 """What is said about each class, and its embeddings a chunk of classes at a time."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
@@ -8,7 +9,8 @@ from torch import Tensor
 
 from prefer_fast.encoders import Encoder
 from prefer_fast.errors import PreferError
-from prefer_fast.labels import Vocabulary, prompt_name
+from prefer_fast.labels import Vocabulary, prompt_name, quote_some
+from prefer_fast.labels.vocabulary import log
 from prefer_fast.prompts.files import sentences_for
 from prefer_fast.prompts.templates import CLASS_TEMPLATE, around_slots, as_templates
 from prefer_fast.runtime.files import PathLike
@@ -18,6 +20,9 @@ if TYPE_CHECKING:
 
 Templates: TypeAlias = Sequence[str] | PathLike | None
 Prompts: TypeAlias = Mapping[str, Sequence[str]] | PathLike | None
+
+# Has letters, and none of them Latin.
+_NO_LATIN = re.compile(r"(?=.*[^\W\d_])[^A-Za-z\u00c0-\u024f]+")
 
 
 class Group(NamedTuple):
@@ -55,6 +60,22 @@ class Descriptions:
         self.sentences = None if prompts is None else sentences_for(vocabulary, prompts)
         if not domains:
             self.templates, self.sentences = [], None
+
+    def report(self, encoder: Encoder, is_whole: bool) -> None:
+        """Log what will be encoded, so that a misread file shows before the long work."""
+        names = self.vocabulary.names
+        first = [CLASS_TEMPLATE.format(prompt_name(name)) for name in names[:3]]
+        log.info("labels: %s; the first prompts: %s", f"{len(names):,}", quote_some(first))
+        if is_whole and len(names) == 1:
+            log.warning("there is only one label, so it is always the answer; labels go one a line")
+        foreign = [name for name in names if not name.isascii() and _NO_LATIN.fullmatch(name)]
+        if foreign and encoder.reads_only_english:
+            log.warning(
+                "%s was trained on English, and cannot read %s; translate such labels, or choose "
+                "a multilingual model",
+                encoder.identity,
+                quote_some(foreign),
+            )
 
     def chunks(self, device: torch.device) -> list[range]:
         """Runs of classes whose embeddings take a bounded amount of memory."""

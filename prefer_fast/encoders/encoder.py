@@ -114,6 +114,12 @@ class Encoder:
             load_tokenizer(self.name) if self.name else standard_tokenizer(self._model)
         )
 
+    @property
+    def reads_only_english(self) -> bool:
+        """Judged by the vocabulary: multilingual ones have 100,000 tokens or more."""
+        tower = getattr(self._model, "text", self._model)
+        return 0 < (getattr(tower, "vocab_size", None) or 0) < 60_000
+
     @cached_property
     def text(self) -> "TextTower":
         from prefer_fast.encoders.text import text_tower

@@ -6,8 +6,9 @@ import unicodedata
 # A first word needs three letters, or to be an acronym: this spares iPod, WiFi and McIntosh.
 _CAMEL_CASE = re.compile(r"(?!Mac[A-Z])(?:[A-Za-z][a-z]{2,}|[A-Z]{2,}?)(?:[A-Z][a-z]+)+\d*")
 _WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
-_COMMENT = re.compile(r"(#+|//)(\s|$|[-=#]{3})")
-_FOLDER_NUMBER = re.compile(r"\d{3}\.(?=[A-Za-z]{2})")  # CUB's and Caltech's 001.Name
+_COMMENT = re.compile(r"(#+|//) +\S|#[-=#]{2}")
+# How data sets file their classes: 001.Name, n02085620-Name, and /n/name under its initial.
+_FOLDER_PREFIX = re.compile(r"\d{3}\.(?=[A-Za-z]{2})|n\d{8}[-_](?=\w)|/([a-z])/(?=\1)", re.I)
 
 # By spelling alone these cannot be told from SeaLake.
 _BRANDS = re.compile(
@@ -20,9 +21,12 @@ _BRANDS = re.compile(
 
 def prompt_name(name: str) -> str:
     """`aircraft_carrier` and `AnnualCrop` as separate words; ordinary names are left alone."""
-    words = name.replace("_", " ")
-    if number := _FOLDER_NUMBER.match(words):
-        words = words[number.end() :]
+    words = name
+    if prefix := _FOLDER_PREFIX.match(words):
+        words = words[prefix.end() :]
+    if " " not in name and (name.startswith("/") or "_" in name):
+        words = words.replace("/", " ")  # a path, unlike AC/DC
+    words = words.replace("_", " ")
     # Whoever wrote a space in a name did not also run words together in it.
     if " " not in name and not name.islower():
         words = " ".join(map(_split_camel_case, words.split()))

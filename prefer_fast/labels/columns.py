@@ -2,13 +2,17 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
+from prefer_fast import limits
 from prefer_fast.errors import PreferError
-from prefer_fast.labels.vocabulary import quote_some
+from prefer_fast.labels.vocabulary import quote, quote_some
 
 Column = Sequence[str]
 
 SAMPLE_ROWS = 1_000  # enough to tell a layout by
+LONGEST_LINE = 2 * limits.MAX_LABEL_CHARACTERS  # a name and an id
+CODE = re.compile(r"[A-Za-z]{1,2}\d{7,}|/[mg]/\d\w+")  # WordNet's and Freebase's; never a name
 
 # Headings, without case, spaces or punctuation. An earlier pattern outranks a later one.
 _NAME_HEADINGS = [
@@ -24,11 +28,42 @@ _ID_HEADINGS = [
     re.compile(r"wnid|synset(id)?|mid|(class|label|category)?code|sku|key"),
     re.compile(r"(class|label|category)?(index|idx|number|num|no|nr)"),
 ]
+_OTHER_ID_HEADING = re.compile(r"(?!(?i:parent)).*([\W_](?i:id)|[a-z]I[dD])")  # tag_id, itemId
 _ID = re.compile(r"[^\s,;|\d]*\d[^\s,;|]*")  # 7, n01440764, /m/01g317, SKU-12
 _INTEGER = re.compile(r"-?\d{1,18}")
 
 # Spaces that editors leave around a value, the invisible ones included.
 SPACES = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\u200b\ufeff"
+
+
+class Choice(NamedTuple):
+    """The columns that the user named, each by its heading or by its number from 1."""
+
+    name: str | int | None = None
+    id: str | int | None = None
+
+    def headings(self) -> list[str]:
+        return [column for column in self if isinstance(column, str) and not column.isdecimal()]
+
+    def is_header(self, cells: Sequence[str]) -> bool:
+        return any(_plain(heading) in map(_plain, cells) for heading in self.headings())
+
+    def positions(self, headings: Sequence[str]) -> list[int | None]:
+        """A table with no header has empty `headings`, one for each column."""
+        return [None if column is None else _position(column, headings) for column in self]
+
+
+NO_CHOICE = Choice()
+
+
+def _position(column: str | int, headings: Sequence[str]) -> int:
+    found = [at for at, heading in enumerate(headings) if _plain(heading) == _plain(str(column))]
+    if len(found) == 1 and not isinstance(column, int):
+        return found[0]
+    if str(column).isdecimal() and 1 <= int(column) <= len(headings):
+        return int(column) - 1
+    listed = quote_some(headings, 20) if any(headings) else f"numbered 1 to {len(headings)}"
+    raise PreferError(f"there is no single column {quote(column)}; the columns are {listed}")
 
 
 def look_like_ids(values: Iterable[str]) -> bool:
@@ -47,32 +82,59 @@ def count_headings(cells: Sequence[str]) -> int:
     return 0 if known == 1 and any(map(_ID.fullmatch, filled)) else known
 
 
-def pick_by_heading(headings: Sequence[str], columns: Sequence[Column]) -> tuple[int, int | None]:
+def pick_by_heading(
+    headings: Sequence[str], columns: Sequence[Column], choice: Choice
+) -> tuple[int, int | None]:
     """The positions of the name column and of the id column, if there is one."""
-    id_at = next((rank[0] for rank in _ranked(headings, _ID_HEADINGS) if rank), None)
+    name_at, id_at = choice.positions(headings)
     ranks = _ranked(headings, _NAME_HEADINGS)
-    # `label` or `class` often heads the ids, with the names in another column.
-    is_coded = look_like_ids if id_at is None else are_integers
-    coded = [at for rank in ranks[2:] for at in rank if is_coded(columns[at])]
-    others = [at for at, column in enumerate(columns) if at != id_at and any(column)]
-    worded = [at for at in others if not look_like_ids(columns[at])]
+    # `label` and `class` head names, unless what is under them cannot be one.
+    coded = [at for rank in ranks[1:3] for at in rank if _are_codes(columns[at])]
+    if id_at is None:
+        plain_ids = [at for rank in _ranked(headings, _ID_HEADINGS) for at in rank]
+        id_at = next((at for at in plain_ids if at != name_at), None)
+    if name_at is None:
+        name_at = _name_column(headings, columns, id_at, coded)
+    if id_at is None:
+        other_ids = [at for at, text in enumerate(headings) if _OTHER_ID_HEADING.fullmatch(text)]
+        unique = [at for at in other_ids + coded if len(set(columns[at])) == len(columns[at])]
+        id_at = next((at for at in unique if at != name_at and all(columns[at])), None)
+    return name_at, id_at
 
+
+def _name_column(
+    headings: Sequence[str], columns: Sequence[Column], id_at: int | None, coded: list[int]
+) -> int:
+    filled = [at for at, column in enumerate(columns) if at != id_at and any(column)]
+    worded = [at for at in filled if not _are_codes(columns[at])]
+    ranks = [[at for at in rank if at in filled] for rank in _ranked(headings, _NAME_HEADINGS)]
+    # A category that repeats is a level above the classes, where another column tells them apart.
+    variety = max((len(set(columns[at])) for at in worded), default=0)
+    if any(len(set(columns[at])) < variety for at in ranks[3] if at in worded):
+        ranks[3:] = []
     preferences = [[at for at in rank if at not in coded] for rank in ranks]
     preferences += [worded, coded] if id_at is None else [coded, worded]
-    choices = next(filter(None, preferences), others)
+    choices = next(filter(None, preferences), filled)
     if len(choices) != 1:
         raise PreferError(
-            f"cannot tell which of {quote_some(headings)} holds the labels; "
-            "exactly one should be called 'name'"
+            f"cannot tell which of {quote_some(headings, 20)} holds the labels; "
+            "call that one 'name', or give it as --name-column"
         )
-    if id_at is None:
-        spare = (at for rank in ranks for at in rank if at != choices[0])
-        id_at = next((at for at in spare if look_like_ids(columns[at])), None)
-    return choices[0], id_at
+    return choices[0]
 
 
-def pick_by_content(columns: Sequence[Column]) -> tuple[int, int | None]:
+def _are_codes(column: Column) -> bool:
+    return are_integers(column) or all(map(CODE.fullmatch, column))
+
+
+def pick_by_content(columns: Sequence[Column], choice: Choice) -> tuple[int, int | None]:
     """As `pick_by_heading`, for a table with no header."""
+    name_at, id_at = choice.positions([""] * len(columns))
+    if name_at is not None:
+        return name_at, id_at
+    if id_at is not None:
+        others = [[] if at == id_at else column for at, column in enumerate(columns)]
+        return pick_by_content(others, NO_CHOICE)[0], id_at
     filled = [at for at, column in enumerate(columns) if any(column)]
     if not filled:
         raise PreferError("there are no labels")
@@ -86,11 +148,16 @@ def pick_by_content(columns: Sequence[Column]) -> tuple[int, int | None]:
         return coded[1], coded[0]  # names such as 007 or B52, after their index
     raise PreferError(
         f"cannot tell which of {quote_some([columns[at][0] for at in filled])} is the label; "
-        "add a header such as id,name, or put one label a line in a .txt file"
+        "add a header such as id,name, give its number as --name-column, "
+        "or put one label a line in a .txt file"
     )
 
 
 def _ranked(headings: Sequence[str], patterns: list[re.Pattern[str]]) -> list[list[int]]:
     """For each pattern, the positions of the headings that it matches."""
-    plain = [re.sub(r"[\W_]", "", heading).lower() for heading in headings]
+    plain = list(map(_plain, headings))
     return [[at for at, text in enumerate(plain) if p.fullmatch(text)] for p in patterns]
+
+
+def _plain(heading: str) -> str:
+    return re.sub(r"[\W_]", "", heading).lower() or heading

@@ -11,25 +11,47 @@ from typing import Any
 from prefer_fast import limits
 from prefer_fast.errors import PreferError
 from prefer_fast.labels import columns
-from prefer_fast.labels.documents import in_index_order, load_json, parse_document
-from prefer_fast.labels.tables import parse_table
-from prefer_fast.labels.vocabulary import Vocabulary, check_count, log, quote
+from prefer_fast.labels.cleaning import is_comment
+from prefer_fast.labels.documents import in_index_order, load_json, load_yaml, parse_document
+from prefer_fast.labels.foreign import refuse_foreign
+from prefer_fast.labels.lines import parse_lines
+from prefer_fast.labels.tables import has_header, parse_table
+from prefer_fast.labels.vocabulary import Vocabulary, check_count, quote
 from prefer_fast.runtime.files import PathLike, read_text
 
 Labels = Vocabulary | Iterable[str] | Mapping[Any, str] | os.PathLike[str]
 
-_JSON_START = re.compile(r"""\s*(\[\s*("|[{\[]\s*["\d])|\{\s*("[^"\n]*"\s*:|\d+:\s*['"]))""")
+_JSON_START = re.compile(r"""\s*(\[\s*("|[{\[]\s*["\d])|\{\s*"[^"\n]*"\s*:)""")
 _JSON_NAMES = re.compile(r'\s*\[\s*"')
-_SYNSET_LINE = re.compile(r"n\d{8} ")
-_NUMBERED_LINE = re.compile(r"(\d{1,9})\s*[\s.:,;)]")
+_YAML_NAMES = re.compile(r"^(names|classes|labels):[ \t]*(\[|$)", re.MULTILINE)
 
 
-def read_labels(path: PathLike) -> Vocabulary:
-    """Labels from a text file with one a line, or from CSV, TSV, JSON or JSON Lines."""
+def read_labels(
+    path: PathLike, *, name_column: str | int | None = None, id_column: str | int | None = None
+) -> Vocabulary:
+    """Labels from a text file with one a line, or from CSV, TSV, JSON, JSON Lines or YAML.
+
+    `name_column` and `id_column` are each a heading, or a column's number from 1.
+    """
+    vocabulary = read_keys(path, name_column=name_column, id_column=id_column)
+    if all(map(columns.CODE.fullmatch, vocabulary.names)):
+        raise PreferError(
+            f"{path}: these are ids, such as {quote(vocabulary.names[0])}, and not names; "
+            "put each one's name after it"
+        )
+    if all("{}" in name or "{c}" in name for name in vocabulary.names):
+        raise PreferError(f"{path}: these are templates, not labels")
+    return vocabulary
+
+
+def read_keys(
+    path: PathLike, *, name_column: str | int | None = None, id_column: str | int | None = None
+) -> Vocabulary:
+    """As `read_labels`, for a file that only points at classes, so that ids alone will do."""
     limits.check_file_size(path, limits.MAX_LABEL_FILE_BYTES)
     text = read_text(path)
     try:
-        return _parse(text, Path(path).suffix.lower())
+        return _parse(text, Path(path).suffix.lower(), columns.Choice(name_column, id_column))
     except PreferError as error:
         raise PreferError(f"{path}: {error}") from error
 
@@ -65,45 +87,50 @@ def _plain(values: Iterable[Any]) -> list[Any]:
     return [str.__str__(value) if isinstance(value, str) else value for value in limited]
 
 
-def _parse(text: str, suffix: str) -> Vocabulary:
+def _parse(text: str, suffix: str, choice: columns.Choice) -> Vocabulary:
     if "\0" in text:
         raise PreferError("this is not plain text; save it as UTF-8")
     if not text or text.isspace():
         raise PreferError("there are no labels")
-    if suffix == ".json" or (suffix != ".jsonl" and _JSON_START.match(text)):
+    if suffix == ".json" or (suffix not in (".jsonl", ".ipynb") and _JSON_START.match(text)):
         if _JSON_NAMES.match(text):  # count them before each becomes an object
             check_count((text.count('"') - text.count('\\"')) // 2)
-        return parse_document(load_json(text))
+        return parse_document(load_json(text), choice)
     if text.count("\n") > limits.MAX_LABELS + 1:
         raise PreferError(f"there are too many lines; the limit is {limits.MAX_LABELS:,} labels")
+    if suffix in (".yaml", ".yml") or _YAML_NAMES.search(text, 0, 4096):
+        return _parse_yaml(text, choice)
     lines = text.split("\n")  # not splitlines, which also breaks at characters inside a label
     if suffix == ".jsonl":
-        numbered = enumerate(lines, 1)
-        return parse_document([load_json(line, at) for at, line in numbered if line.strip()])
+        objects = [load_json(line, at) for at, line in enumerate(lines, 1) if line.strip()]
+        return parse_document(objects, choice)
     if suffix in (".csv", ".tsv"):
-        return parse_table(lines, "," if suffix == ".csv" else "\t")
-    return _parse_lines(lines)
+        if text.startswith(("<", "version ")):  # a failed download
+            refuse_foreign(lines, suffix)
+        return parse_table(lines, "," if suffix == ".csv" else "\t", choice)
+    return _parse_text(lines, suffix, choice)
 
 
-def _parse_lines(lines: list[str]) -> Vocabulary:
-    names = [name for line in lines if (name := line.strip(columns.SPACES))]
-    if 2 * sum("\t" in name for name in names) > len(names):
-        return parse_table(lines, "\t")  # what a spreadsheet saves as "Text"
-    if names and all(map(_SYNSET_LINE.match, names)):
-        ids = [name[:9] for name in names]
-        return Vocabulary([name[9:].lstrip(columns.SPACES) for name in names], ids)
-    # Either could be meant, and a text file promises one label a line: keep them, and say so.
-    if len(names) > 1 and _are_numbered(names):
-        log.warning(
-            "the line numbers stay in the labels, as in %s; use a .csv file if they are ids",
-            quote(names[-1]),
-        )
-    elif names and columns.count_headings(names[:1]):
-        log.warning("the first line, %s, is a label; delete it if it is a header", quote(names[0]))
-    return Vocabulary(names)
+def _parse_yaml(text: str, choice: columns.Choice) -> Vocabulary:
+    document = load_yaml(text)
+    vocabulary = parse_document(document, choice)
+    # Any file of settings is a mapping, so one with no ids in it is not taken for labels.
+    is_flat = isinstance(document, tuple) and all(isinstance(value, str) for _, value in document)
+    if is_flat and not columns.look_like_ids(vocabulary.ids or []):
+        raise PreferError("it has no list of labels under a key such as names")
+    return vocabulary
 
 
-def _are_numbered(names: list[str]) -> bool:
-    matches = [_NUMBERED_LINE.match(name) for name in names[1:20]]
-    numbers = [int(match[1]) if match else -1 for match in matches]
-    return any(numbers == list(range(start, start + len(numbers))) for start in (0, 1, 2))
+def _parse_text(lines: list[str], suffix: str, choice: columns.Choice) -> Vocabulary:
+    filled = [stripped for line in lines if (stripped := line.strip(columns.SPACES))]
+    kept = [line for line in filled if not is_comment(line)]
+    if len(kept) < len(filled):  # among comments, a lone # is a blank one
+        kept = [line for line in kept if line != "#"]
+    if not kept:
+        raise PreferError("there are no labels")
+    refuse_foreign(kept, suffix)
+    if 2 * sum("\t" in line for line in kept) > len(kept):
+        return parse_table(lines, "\t", choice)  # what a spreadsheet saves as "Text"
+    if choice != columns.NO_CHOICE or has_header(kept[0]):
+        return parse_table(lines, ",", choice)
+    return parse_lines(kept)

@@ -2,13 +2,14 @@
 
 import csv
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 
 from prefer_fast import limits
 from prefer_fast.errors import PreferError
 from prefer_fast.labels import columns
+from prefer_fast.labels.cleaning import is_comment
 from prefer_fast.labels.vocabulary import Vocabulary, log, quote, quote_some
 
 Record = tuple[int, list[str]]  # a line number, and the cells up to the last filled one
@@ -18,14 +19,16 @@ _TITLE_ROWS = 10
 _EXCEL_HINT = re.compile(r"sep=(.)\s*")
 
 
-def parse_table(lines: list[str], usual_delimiter: str) -> Vocabulary:
+def parse_table(lines: list[str], usual_delimiter: str, choice: columns.Choice) -> Vocabulary:
     """The layout is decided on the first rows; every row must then fit it."""
+    preamble = sum(1 for _ in takewhile(lambda line: not line or is_comment(line), lines))
+    lines = [""] * preamble + lines[preamble:]  # blank, so that the line numbers hold
     if hint := _EXCEL_HINT.fullmatch(lines[0]):
         lines, delimiter = ["", *lines[1:]], hint[1]
     else:
-        delimiter = max(_DELIMITERS, key=lambda one: _fit(lines, one, usual_delimiter))
+        delimiter = max(_DELIMITERS, key=lambda one: _fit(lines, one, usual_delimiter, choice))
     records = _records(lines, delimiter)
-    header, sample = _split_header(list(islice(records, columns.SAMPLE_ROWS)))
+    header, sample = _split_header(list(islice(records, columns.SAMPLE_ROWS)), choice)
     if not sample:
         raise PreferError("there are no labels")
 
@@ -33,10 +36,15 @@ def parse_table(lines: list[str], usual_delimiter: str) -> Vocabulary:
     for record in sample:
         _check_width(record, width)
     sampled = _columns(sample, width)
-    if columns.count_headings(header):
-        name_at, id_at = columns.pick_by_heading(header, sampled)
+    if columns.count_headings(header) or choice.is_header(header):
+        name_at, id_at = columns.pick_by_heading(header, sampled, choice)
+    elif choice.headings():
+        raise PreferError(
+            f"no row has the heading {quote(choice.headings()[0])}; "
+            f"the first is {quote_some(header or sample[0][1], 20)}"
+        )
     else:
-        name_at, id_at = columns.pick_by_content(sampled)
+        name_at, id_at = columns.pick_by_content(sampled, choice)
 
     names, ids = [], []
     for line, cells in chain(sample, records):
@@ -51,7 +59,7 @@ def parse_table(lines: list[str], usual_delimiter: str) -> Vocabulary:
     return Vocabulary(names, ids or None)
 
 
-def _records(lines: Iterable[str], delimiter: str) -> Iterator[Record]:
+def _records(lines: list[str], delimiter: str) -> Iterator[Record]:
     # Strict, or one stray quote would swallow the rest of the file as a single label.
     trimmed = (line.strip(" ") + "\n" for line in lines)
     reader = csv.reader(trimmed, delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -66,14 +74,15 @@ def _records(lines: Iterable[str], delimiter: str) -> Iterator[Record]:
                     f"line {line} has {len(cells):,} cells; the limit is "
                     f"{limits.MAX_LABEL_COLUMNS:,}, and each label needs a row of its own"
                 )
-            if cells:
+            if cells and not (len(row) == 1 and is_comment(lines[line - 1])):
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
-        raise PreferError(f"line {line} is not valid CSV ({error}); check its quotes") from error
+        cause = str(error).replace("\t", "tab")
+        raise PreferError(f"line {line} is not valid CSV ({cause}); check its quotes") from error
 
 
-def _fit(lines: list[str], delimiter: str, usual: str) -> tuple[bool, ...]:
+def _fit(lines: list[str], delimiter: str, usual: str, choice: columns.Choice) -> tuple[bool, ...]:
     """How well a delimiter explains the file. Names hold commas, so counting is not enough."""
     sample: list[Record] = []
     with suppress(PreferError):
@@ -88,11 +97,15 @@ def _fit(lines: list[str], delimiter: str, usual: str) -> tuple[bool, ...]:
     everywhere = usual == "," and all(delimiter in lines[line - 1] for line, _ in sample)
     # Under a lone heading, a comma that nobody quoted is still part of the name.
     one_column = not split and any(columns.count_headings(cells) for _, cells in sample[:1])
-    return headed, keyed, bool(sample) and everywhere, one_column, delimiter == usual
+    chosen = any(map(choice.is_header, split[:_TITLE_ROWS]))
+    return chosen, headed, keyed, bool(sample) and everywhere, one_column, delimiter == usual
 
 
-def _split_header(sample: list[Record]) -> tuple[list[str], list[Record]]:
+def _split_header(sample: list[Record], choice: columns.Choice) -> tuple[list[str], list[Record]]:
     """The header, or [], and the rows below it. Titles above a header are dropped."""
+    for at, (_, cells) in enumerate(sample[:_TITLE_ROWS]):
+        if choice.is_header(cells):
+            return cells, sample[at + 1 :]
     is_one_column = all(len(cells) == 1 for _, cells in sample[:_TITLE_ROWS])
     needed = 1
     for at, (line, cells) in enumerate(sample[:_TITLE_ROWS]):
@@ -136,3 +149,8 @@ def _check_width(record: Record, width: int) -> None:
 
 def _missing(what: str, line: int, cells: list[str]) -> str:
     raise PreferError(f"line {line} ({quote(' '.join(filter(None, cells)))}) has no {what}")
+
+
+def has_header(line: str) -> bool:
+    """Whether this first line of a text file is several headings, such as `id,name`."""
+    return any(columns.count_headings(line.split(delimiter)) > 1 for delimiter in _DELIMITERS)

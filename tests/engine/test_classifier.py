@@ -74,6 +74,25 @@ def test_building_in_chunks_equals_selecting_at_once(encoder, options):
     torch.testing.assert_close(built.contents.weights.dense(), selection.weights)
 
 
+@pytest.mark.parametrize("names", [ANIMALS, ["dog"]])
+def test_a_sigmoids_ensembles_get_the_plain_prompts_mean_and_spread(names, tmp_path):
+    model = tiny_clip(init_logit_bias=-2.0)
+    plain, built = (
+        pf.Classifier.build(names, model, method=method, weights="float32", precision="float32")
+        for method in ("zero-shot", "ensemble")
+    )
+    built.save(tmp_path / "c")
+    loaded = pf.Classifier.load(tmp_path / "c", model=built.encoder)
+    expected, found = plain.matrix().cpu(), loaded.matrix().cpu()
+    torch.testing.assert_close(found.mean(1), expected.mean(1))
+    torch.testing.assert_close(
+        found.var(1, correction=0).sum(), expected.var(1, correction=0).sum()
+    )
+    probabilities = (np.exp(3.0) * UNIT.float() @ found - 2).sigmoid().amax(1)
+    torch.testing.assert_close(loaded.predict_embeddings(IMAGES).probabilities[:, 0], probabilities)
+    torch.testing.assert_close(loaded.add(names[:1]).matrix()[:, -1].cpu(), found[:, 0])
+
+
 def test_one_label_is_always_the_answer(encoder):
     found = pf.Classifier.build(["dog"], encoder).predict_embeddings(IMAGES[0].numpy())
     assert (found.labels, found.probabilities.tolist()) == ([["dog"]], [[1.0]])
@@ -89,6 +108,19 @@ def test_labels_come_back_as_given_and_their_troubles_are_reported_once(encoder,
     assert len(caplog.messages) == 2
     assert "crane" in caplog.messages[0]
     assert caplog.messages[1].startswith("31 prompts are longer")
+
+
+def test_a_build_shows_its_first_prompts_and_says_what_cannot_work(encoder, caplog):
+    caplog.set_level("INFO")
+    pf.Classifier.build(["dog, cat, horse"], encoder)
+    pf.Classifier.build(["sea_lion", "café", "猫", "Собака", "42"], encoder).add(["owl"])
+    assert [message[:52] for message in caplog.messages if "English" not in message] == [
+        "labels: 1; the first prompts: 'a photo of a dog, cat",
+        "there is only one label, so it is always the answer;",
+        "labels: 5; the first prompts: 'a photo of a sea lion",
+        "labels: 1; the first prompts: 'a photo of a owl'",
+    ]
+    assert "cannot read '猫', 'Собака';" in caplog.text
 
 
 def test_every_form_of_image_gives_one_answer_and_a_bad_one_keeps_its_row(classifier, pictures):

@@ -2,6 +2,7 @@ import csv
 import io
 import itertools
 import json
+from itertools import filterfalse
 
 import numpy as np
 import pytest
@@ -10,16 +11,17 @@ from hypothesis import strategies as st
 
 from prefer_fast import PreferError, Vocabulary, limits, read_labels
 from prefer_fast.labels import as_vocabulary, prompt_name, report_repeats
+from prefer_fast.labels.cleaning import is_comment
 
 
 @pytest.fixture(scope="module")
 def read(tmp_path_factory):
     folder = tmp_path_factory.mktemp("labels")
 
-    def write_and_read(suffix, content):
+    def write_and_read(suffix, content, **columns):
         path = folder / f"labels.{suffix}"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_labels(path)
+        return read_labels(path, **columns)
 
     return write_and_read
 
@@ -33,6 +35,43 @@ FILES = [
     ("txt", "n00000007 dog\nn00000003 cat", PETS, SYNSETS),
     ("txt", "n00000007\tdog\nn00000003\tcat", PETS, SYNSETS),
     ("txt", '["dog", "cat"]', PETS, None),
+    *(
+        ("txt", f"0{mark}dog\n1{mark}cat", PETS, INDICES)
+        for mark in (" ", ": ", ":", ". ", ",", " - ")
+    ),
+    *(("txt", f"dog{mark}0\ncat{mark}1", PETS, INDICES) for mark in (" ", ": ", ",", " = ")),
+    ("txt", "1 dog\n2 cat\n13 stop sign", [*PETS, "stop sign"], ["1", "2", "13"]),
+    ("txt", "n00000007-dog\nn00000003-cat", PETS, SYNSETS),
+    ("txt", "# v1\n4 - Pets\n917 - Pets > Dogs", ["Pets", "Pets > Dogs"], ["4", "917"]),
+    ("txt", "/d/dog_park 0\n/z/zoo 1", ["/d/dog_park", "/z/zoo"], INDICES),
+    ("txt", "# my pets, version 2\n#\ndog\n## more\ncat", PETS, None),
+    ("txt", "- dog\n- cat", PETS, None),
+    ("txt", "id,name\n0,dog\n1,cat", PETS, INDICES),
+    *(
+        ("txt", "\n".join(names), names, None)
+        for names in (
+            ["7 wonders", "route 66", "#sunset", "AC/DC", "#"],
+            ["grade 1", "grade 2"],
+            ["1 euro", "2 euro", "1 cent"],
+            ["1:43 model", "2:1 mix"],
+            ["1,000 yen", "5,000 yen"],
+            ["0", "1"],
+        )
+    ),
+    ("yaml", "# set\npath: ../pets\nnames:\n  1: cat\n  0: dog", PETS, INDICES),
+    ("yml", "nc: 3\nnames: [no, 007, null]", ["no", "007", "null"], None),
+    ("txt", "path: ../pets\nnames:\n- dog\n- cat", PETS, None),
+    ("csv", "# My pets\nlabel\ndog\n# and\ncat", PETS, None),
+    ("csv", "tag_id,name,category,count\n71,dog,0,9\n15,cat,4,8", PETS, ["71", "15"]),
+    ("csv", "name,category,parent_id\ndog,0,1\ncat,1,2", PETS, None),
+    ("csv", "label,description\nA320,short haul\nB747,long haul", ["A320", "B747"], None),
+    ("json", '[["dog", "hound"], ["cat"]]', ["dog, hound", "cat"], None),
+    (
+        "json",
+        '{"name": "a", "children": [{"children": [{"name": "dog"}]}, {"name": "cat"}]}',
+        PETS,
+        None,
+    ),
     ("csv", "0,dog\n1,cat", PETS, INDICES),
     ("csv", "dog,0\ncat,1", PETS, INDICES),
     ("csv", "1,dog\n0,cat", PETS, ["1", "0"]),
@@ -89,7 +128,23 @@ def test_files(read, suffix, text, names, ids):
         ("txt", "café".encode("cp1252"), "not UTF-8"),
         ("txt", "dog".encode("utf-16-le"), "not plain text"),
         pytest.param("txt", "dog\n" + "x" * 1001, "label number 2 .* limit is 1,000", id="long"),
-        ("txt", "{0: 'dog',\n 1: 'cat'}", "not valid JSON"),
+        ("txt", "{0: 'dog',\n 1: 'cat'}", "program code"),
+        ("txt", "CLASSES = [\n'dog',\n'cat']", "program code"),
+        ("txt", "'dog',\n'cat',", "program code"),
+        ("py", "dog\ncat", "program code"),
+        ("txt", 'item {\n  id: 1\n  name: "dog"\n}', "markup"),
+        ("txt", "<labels>\n<l>dog</l>\n</labels>", "markup"),
+        ("csv", "<!DOCTYPE html>\n<p>Not found", "markup"),
+        ("txt", "n00000007\nn00000003", "these are ids"),
+        ("md", "| id | name |\n|---|---|\n| 0 | dog |", "Markdown table"),
+        ("txt", "a photo of a {}\na toy {}", "templates, not labels"),
+        ("txt", "label\ndog", "a heading or a label"),
+        ("txt", "1 dog\n2 dogs\n3 dogs", "an id or part of the name"),
+        ("txt", "\n".join(f"{50 - n} pet{n}" for n in range(10)), "an id or part of the name"),
+        ("yaml", "path: ../pets\ntrain: images", "no list of labels"),
+        ("yaml", "names: [dog", "not valid YAML"),
+        ("yaml", "a: &a [dog]\nnames: [*a, *a]", "alias"),
+        ("csv", "id,category,kind\n1,Shoes,boots\n2,Shoes,sandals", "'kind' .*--name-column"),
         pytest.param("csv", "a," * 1001, "1,001 cells; the limit", id="wide"),
         ("csv", "id,name\n", "no labels"),
         ("csv", "dog,cat,horse", "cannot tell which of 'dog', 'cat', 'horse'"),
@@ -117,14 +172,51 @@ def test_refusals_name_the_file_and_the_cause(read, suffix, content, cause):
 @pytest.mark.parametrize(
     ("suffix", "text", "warning"),
     [
-        ("txt", "0 dog\n1 cat", "line numbers"),
-        ("txt", "label\ndog", "if it is a header"),
-        ("csv", "# My pets\nlabel\ndog", "line 2, 'label', is read as a label"),
+        ("txt", "7 wonders\n12 monkeys", "keeps its number"),
+        ("csv", "My pets\nlabel\ndog", "line 2, 'label', is read as a label"),
     ],
 )
 def test_doubtful_lines_are_kept_with_a_warning(read, caplog, suffix, text, warning):
     assert read(suffix, text).names == text.split("\n")
     assert warning in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("suffix", "text", "name", "id_", "ids"),
+    [
+        ("csv", "Nr.;Tier;name\n0;dog;Rex\n1;cat;Tom", "tier", None, INDICES),
+        ("csv", "Title\nref,english,german\na,dog,Hund\nb,cat,Katze", "english", "ref", ["a", "b"]),
+        ("csv", "Hund,dog,a\nKatze,cat,b", 2, "3", ["a", "b"]),
+        ("csv", "a,dog\nb,cat", None, 1, ["a", "b"]),
+        ("txt", "animal\ndog\ncat", "animal", None, None),
+        ("json", '[{"de": "Hund", "en": "dog"}, {"de": "Katze", "en": "cat"}]', "en", None, None),
+    ],
+)
+def test_the_user_may_choose_the_columns(read, suffix, text, name, id_, ids):
+    assert read(suffix, text, name_column=name, id_column=id_) == Vocabulary(PETS, ids)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "text", "name", "cause"),
+    [
+        ("csv", "id,name\n0,dog", "nmae", "no single column 'nmae'; the columns are 'id', 'name'"),
+        ("csv", "0,dog\n1,cat", "name", "no row has the heading 'name'"),
+        ("csv", "0,dog\n1,cat", 0, "numbered 1 to 2"),
+        ("json", '["dog"]', "name", "no columns"),
+    ],
+)
+def test_a_choice_of_columns_is_never_ignored(read, suffix, text, name, cause):
+    with pytest.raises(PreferError, match=cause):
+        read(suffix, text, name_column=name)
+
+
+def test_a_series_keeps_its_index_as_ids():
+    class Series(list):
+        index = ("a", "b")
+
+    assert as_vocabulary(Series(PETS)) == Vocabulary(PETS, ["a", "b"])
+    Series.index = range(2)
+    assert as_vocabulary(Series(PETS)) == Vocabulary(PETS)
 
 
 def test_limits_on_count_and_size(read, monkeypatch):
@@ -190,6 +282,9 @@ def test_repeats_are_reported_once(caplog):
         ("WalkingWithDog", "Walking With Dog"),
         ("USBCable_long", "USB Cable long"),
         ("001.Black_footed_Albatross", "Black footed Albatross"),
+        ("n00000007-Great_Dane", "Great Dane"),
+        ("/h/horse_stable/indoor", "horse stable indoor"),
+        ("/z/zoo", "zoo"),
         (" two\n words ", "two words"),
     ],
 )
@@ -201,7 +296,16 @@ def test_cleaning(name, words):
     "name",
     [
         *("iPod", "eBay", "McDonald's", "McIntosh", "MacBook", "YouTube", "WiFi", "LEDs", "DVD"),
-        *("T-shirt", "crane (bird), Grus", "007", "100.5", "{x}", "_", "the SeaWorld park"),
+        *(
+            "T-shirt",
+            "crane (bird), Grus",
+            "007",
+            "100.5",
+            "AC/DC",
+            "{x}",
+            "_",
+            "the SeaWorld park",
+        ),
     ],
 )
 def test_ordinary_names_pass_unchanged(name):
@@ -223,7 +327,7 @@ newlines = st.sampled_from(["\n", "\r\n", "\r", "\n\n"])
 @quick
 @given(name_lists, newlines, st.sampled_from(["", " ", "\ufeff"]))
 def test_any_lines_come_back(read, names, newline, margin):
-    names = ["dog", *names]
+    names = ["dog", *filterfalse(is_comment, names)]
     assert read("txt", newline.join(margin + name for name in names)) == Vocabulary(names)
 
 
@@ -260,7 +364,7 @@ scraps = st.lists(st.sampled_from([*AWKWARD, "\n", "\n", "\t", "id", "name", "la
 
 @settings(quick, max_examples=400)
 @given(
-    st.tuples(st.sampled_from(["txt", "csv", "tsv", "jsonl"]), scraps.map("".join))
+    st.tuples(st.sampled_from(["txt", "csv", "tsv", "jsonl", "yaml"]), scraps.map("".join))
     | st.tuples(st.just("json"), json_values.map(json.dumps))
 )
 def test_any_file_gives_labels_or_a_one_line_error(read, file):
