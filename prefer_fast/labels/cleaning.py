@@ -6,7 +6,7 @@ import unicodedata
 # A first word needs three letters, or to be an acronym: this spares iPod, WiFi and McIntosh.
 _CAMEL_CASE = re.compile(r"(?!Mac[A-Z])(?:[A-Za-z][a-z]{2,}|[A-Z]{2,}?)(?:[A-Z][a-z]+)+\d*")
 _WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
-_COMMENT = re.compile(r"(#+|//) +\S|#[-=#]{2}")
+_COMMENT = re.compile(r"(#+|//) +\S|#[-=#]{2}|```\w*$")
 # How data sets file their classes: 001.Name, n02085620-Name, and /n/name under its initial.
 _FOLDER_PREFIX = re.compile(r"\d{3}\.(?=[A-Za-z]{2})|n\d{8}[-_](?=\w)|/([a-z])/(?=\1)", re.I)
 
@@ -45,5 +45,5 @@ def plain_name(name: str) -> str:
 
 
 def is_comment(line: str) -> bool:
-    """`# pets` and `## pets` are comments; `#sunset` is a label."""
-    return line.startswith(("#", "//")) and bool(_COMMENT.match(line))
+    """`# pets` is a comment, and so is a pasted code fence; `#sunset` is a label."""
+    return line.startswith(("#", "//", "```")) and bool(_COMMENT.match(line))

@@ -107,7 +107,7 @@ def _name_column(
 ) -> int:
     filled = [at for at, column in enumerate(columns) if at != id_at and any(column)]
     worded = [at for at in filled if not _are_codes(columns[at])]
-    ranks = [[at for at in rank if at in filled] for rank in _ranked(headings, _NAME_HEADINGS)]
+    ranks = _ranked(headings, _NAME_HEADINGS)
     # A category that repeats is a level above the classes, where another column tells them apart.
     variety = max((len(set(columns[at])) for at in worded), default=0)
     if any(len(set(columns[at])) < variety for at in ranks[3] if at in worded):

@@ -141,6 +141,9 @@ def _from_object(pairs: tuple[tuple[str, Any], ...], choice: Choice) -> Vocabula
     )
     if not values_are_indices and columns.look_like_ids(texts):  # name to id
         values_are_indices = not any(columns.look_like_ids([key]) for key in keys)
+    strays = [key for key in keys if not key.isdecimal()]
+    if not values_are_indices and 0 < 2 * len(strays) < len(keys):
+        raise PreferError(f"the key {quote(strays[0])} is not a number like the others")
     return in_index_order(keys, texts) if values_are_indices else in_index_order(texts, keys)
 
 

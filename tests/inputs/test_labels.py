@@ -45,6 +45,7 @@ FILES = [
     ("txt", "# v1\n4 - Pets\n917 - Pets > Dogs", ["Pets", "Pets > Dogs"], ["4", "917"]),
     ("txt", "/d/dog_park 0\n/z/zoo 1", ["/d/dog_park", "/z/zoo"], INDICES),
     ("txt", "# my pets, version 2\n#\ndog\n## more\ncat", PETS, None),
+    ("txt", "```text\ndog\ncat\n```", PETS, None),
     ("txt", "- dog\n- cat", PETS, None),
     ("txt", "id,name\n0,dog\n1,cat", PETS, INDICES),
     *(
@@ -142,6 +143,7 @@ def test_files(read, suffix, text, names, ids):
         ("txt", "1 dog\n2 dogs\n3 dogs", "an id or part of the name"),
         ("txt", "\n".join(f"{50 - n} pet{n}" for n in range(10)), "an id or part of the name"),
         ("yaml", "path: ../pets\ntrain: images", "no list of labels"),
+        ("json", '{"0": "dog", "1": "cat", "note": "checked"}', "'note' is not a number"),
         ("yaml", "names: [dog", "not valid YAML"),
         ("yaml", "a: &a [dog]\nnames: [*a, *a]", "alias"),
         ("csv", "id,category,kind\n1,Shoes,boots\n2,Shoes,sandals", "'kind' .*--name-column"),
