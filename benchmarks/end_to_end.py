@@ -4,6 +4,8 @@ import argparse
 import json
 import platform
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import get_args
 
@@ -16,12 +18,13 @@ from benchmarks.pipeline.bench import Bench
 from prefer_fast import Encoder, choices
 from prefer_fast.encoders.naming import exact_name
 
-CASES = {
+CASES: dict[str, Callable[[Bench], None]] = {
     "help": classifying.help_text,
     "load": classifying.loading,
     "build": building.with_bank,
     "cupl": building.with_sentences,
-    "classify": classifying.images,
+    "classify": partial(classifying.images, sets=[(5, (500, 375)), (400, (500, 375))]),
+    "large-jpegs": partial(classifying.images, sets=[(50, (4032, 3024))]),
     "agreement": classifying.agreement,
     "growth": building.growth,
     "million": building.million,

@@ -28,7 +28,8 @@ def _jpegs(bench: Bench, count: int, size: tuple[int, int]) -> Path:
     return folder
 
 
-def images(bench: Bench) -> None:
+def images(bench: Bench, sets: list[tuple[int, tuple[int, int]]]) -> None:
+    """`sets` are counts of JPEGs and their sizes. A GPU gets more of all but a handful."""
     device = bench.encoder.device
     classifier = Classifier.build(imagenet_names(345), bench.encoder, progress=False)
     matrix, saved = classifier.matrix(), bench.scratch / "classifier"
@@ -50,8 +51,8 @@ def images(bench: Bench) -> None:
             times_tuned_loop=seconds["tuned"] / seconds["ours"],
         )
 
-    scale = 16 if bench.on_gpu else 1
-    for count, size in ((5, (500, 375)), (400 * scale, (500, 375)), (50 * scale, (4032, 3024))):
+    for count, size in sets:
+        count *= 16 if bench.on_gpu and count >= 10 else 1
         folder = _jpegs(bench, count, size)
         paths, work = sorted(folder.iterdir()), f"{count:,} JPEGs of {size[0]}×{size[1]}"
         seconds = {}

@@ -73,7 +73,7 @@ class Head(nn.Module):
             )
         buffers: Any = self._buffers
         weights, dense, centre = self._stored(), buffers["dense_values"], buffers["centre"]
-        if dense is not None and prefers_dense(weights, embeddings.shape[0]):
+        if dense is not None and prefers_dense(embeddings.shape[0]):
             weights = ops.PackedWeights(dense, None, weights.scales, self.shape)
         return cosine_topk(embeddings, weights, centre, k, self.scale, self.bias, self.backend)
 

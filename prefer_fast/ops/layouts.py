@@ -1,4 +1,4 @@
-"""When a GPU should multiply sparse weights as dense ones. docs/performance.md has the timings."""
+"""When a GPU should multiply sparse weights as dense ones."""
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from prefer_fast.ops.packing import PackedWeights
 
 # Of the GPU's whole memory and not of what is free, so that every run takes the same route.
 DENSE_COPY_SHARE = 1 / 4
+SPARSE_TILE_ROWS = 16
 
 
 def dense_values(weights: PackedWeights) -> Tensor | None:
@@ -24,5 +25,6 @@ def dense_values(weights: PackedWeights) -> Tensor | None:
     return values
 
 
-def prefers_dense(sparse: PackedWeights, batch: int) -> bool:
-    return batch > 16
+def prefers_dense(batch: int) -> bool:
+    """The sparse kernel reads the weights again for each tile, and uses no tensor cores."""
+    return batch > SPARSE_TILE_ROWS
