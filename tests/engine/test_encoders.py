@@ -62,12 +62,15 @@ def test_real_weights_give_open_clips_embeddings_and_probabilities(ours, theirs,
 
 @pytest.mark.parametrize("name", ["ViT-B-16", "RN50"])
 def test_default_precision_keeps_float32s_answers(name, shared_data):
+    usual = pf.Encoder(name)
+    if usual.image_dtype == torch.float32:
+        pytest.skip("the default is float32 here")
     exact = pf.Encoder(name, precision="float32")
     labels = shared_data / "labels/domainnet_345.txt"
     classifier = pf.Classifier.build(labels, exact, method="zero-shot")
     images = shared_data / "images/PACS"
     expected = classifier.predict(images, k=1).indices
-    found = pf.Classifier(classifier.contents).predict(images, k=1).indices
+    found = pf.Classifier(classifier.contents, usual).predict(images, k=1).indices
     assert (found == expected).float().mean() >= 0.99
 
 

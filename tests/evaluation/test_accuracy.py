@@ -41,7 +41,9 @@ def top1(shared_data, model):
 @pytest.mark.parametrize(("method", "keep"), REFERENCE)
 def test_the_reference_figures_on_pacs(top1, shared_data, model, method, keep):
     templates = shared_data / "prompts" / "domain_templates_30.txt"
-    measured = top1("pacs", method=method, keep=keep, templates=templates)
+    measured = top1(
+        "pacs", method=method, keep=keep, templates=None if method == "zero-shot" else templates
+    )
     assert measured == pytest.approx(REFERENCE[method, keep][model], abs=0.2)
 
 
