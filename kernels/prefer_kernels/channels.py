@@ -48,7 +48,7 @@ def store_selection(
 def select_kernel(
     embeddings_ptr: tl.tensor,
     evidence_ptr: tl.tensor,
-    steps_ptr: tl.tensor,
+    error_scales_ptr: tl.tensor,
     centre_ptr: tl.tensor,
     budgets_ptr: tl.tensor,
     mask_ptr: tl.tensor,
@@ -75,8 +75,9 @@ def select_kernel(
         kept = best_channels(merit, budget, F)
     else:
         error = tl.load(evidence_ptr + row * F + channel, real, 0)
-        if steps_ptr is not None:
-            error = error.to(tl.uint16, bitcast=True).to(tl.float32) * tl.load(steps_ptr + row)
+        if error_scales_ptr is not None:
+            multiples = error.to(tl.uint16, bitcast=True).to(tl.float32)
+            error = multiples * tl.load(error_scales_ptr + row)
         kept = merit > error
     store_selection((mask_ptr, weights_ptr, counts_ptr), row, signal, kept, F)
 
@@ -93,15 +94,15 @@ def select(
     centre: Tensor | None,
     budget: Tensor | int | None,
     dtype: torch.dtype,
-    steps: Tensor | None = None,
+    error_scales: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Mask, weights and counts from contiguous [C, F]: by `stable` given a centre, else `paper`.
 
-    With `steps` [C], the evidence is unsigned 16-bit counts of them.
+    With `error_scales` [C], the evidence is unsigned 16-bit multiples of them.
     """
     outputs = empty_selection(embeddings, dtype)
     classes, channels = embeddings.shape
     budgets, shared = (budget, 0) if isinstance(budget, Tensor) else (None, budget or 0)
     launch = row_launch(select_kernel, channels, RANKED=centre is None or budget is not None)
-    launch(classes, (embeddings, evidence, steps, centre, budgets, *outputs), shared)
+    launch(classes, (embeddings, evidence, error_scales, centre, budgets, *outputs), shared)
     return outputs

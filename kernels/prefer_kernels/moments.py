@@ -97,8 +97,8 @@ def ensemble_kernel(
     not_finite_ptr: tl.tensor,
     ensembles_ptr: tl.tensor,
     errors_ptr: tl.tensor,
-    steps_ptr: tl.tensor,
-    shares_ptr: tl.tensor,
+    error_scales_ptr: tl.tensor,
+    partial_means_ptr: tl.tensor,
     count: tl.tensor,
     class_stride: tl.tensor,
     domain_stride: tl.tensor,
@@ -111,9 +111,9 @@ def ensemble_kernel(
     layout = (count, class_stride, domain_stride, channel_stride)
     channel = tl.arange(0, BLOCK_F)
     running = tl.zeros([BLOCK_F], tl.float32)
-    share = tl.cdiv(classes, tl.num_programs(0))
-    row = program * share
-    while row < tl.minimum((program + 1) * share, classes):
+    per_program = tl.cdiv(classes, tl.num_programs(0))
+    row = program * per_program
+    while row < tl.minimum((program + 1) * per_program, classes):
         own, total, variance = _moments(
             (text_ptr, domains_ptr, not_finite_ptr), layout, row, F, BLOCK_F
         )
@@ -122,15 +122,15 @@ def ensemble_kernel(
         tl.store(ensembles_ptr + row * F + channel, unit, channel < F)
         if errors_ptr is not None:
             error = tl.sqrt(variance / count)
-            if steps_ptr is not None:
-                step = tl.maximum(tl.max(error) / 65535, 1e-30)
-                tl.store(steps_ptr + row, step)
-                error = (error / step + 0.5).to(tl.uint16).to(tl.int16, bitcast=True)
+            if error_scales_ptr is not None:
+                error_scale = tl.maximum(tl.max(error) / 65535, 1e-30)
+                tl.store(error_scales_ptr + row, error_scale)
+                error = (error / error_scale + 0.5).to(tl.uint16).to(tl.int16, bitcast=True)
             tl.store(errors_ptr + row * F + channel, error, channel < F)
         running += unit
         row += 1
     # This program's part of the mean, which spares a second read of the ensembles.
-    tl.store(shares_ptr + program * F + channel, running / classes, channel < F)
+    tl.store(partial_means_ptr + program * F + channel, running / classes, channel < F)
 
 
 def scores(text: Tensor, domains: Tensor, score: str) -> tuple[Tensor, Tensor]:
@@ -171,23 +171,23 @@ def select_by_errors(
 ) -> tuple[tuple[Tensor, Tensor, Tensor, Tensor], Tensor]:
     """The whole of `stable` without a budget: mask, weights, counts and centre.
 
-    Between the two kernels a standard error is a 16-bit count of its class's step. That is about
-    as fine as the float32 signal it is compared with, and saves a twentieth of the traffic.
+    Between the two kernels a standard error is a 16-bit multiple of its class's scale. That is
+    about as fine as the float32 signal it is compared with, and saves a twentieth of the traffic.
     """
     errors = text.new_empty(text.shape, dtype=torch.int16)
-    steps = text.new_empty(len(text), dtype=torch.float32)
-    ensembles, centre, not_finite = _launch_ensemble(text, domains, errors, steps)
-    return (*select(ensembles, errors, centre, None, text.dtype, steps), centre), not_finite
+    error_scales = text.new_empty(len(text), dtype=torch.float32)
+    ensembles, centre, not_finite = _launch_ensemble(text, domains, errors, error_scales)
+    return (*select(ensembles, errors, centre, None, text.dtype, error_scales), centre), not_finite
 
 
 def _launch_ensemble(
-    text: Tensor, domains: Tensor, errors: Tensor | None, steps: Tensor | None
+    text: Tensor, domains: Tensor, errors: Tensor | None, error_scales: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     classes, count, channels = domains.shape
     programs = triton.cdiv(classes, min(32, max(1, classes // ENOUGH_PROGRAMS)))
     ensembles = text.new_empty(text.shape, dtype=torch.float32)
-    shares = ensembles.new_empty((programs, channels))
+    partial_means = ensembles.new_empty((programs, channels))
     not_finite = text.new_zeros((), dtype=torch.int32)
-    tensors = (text, domains, not_finite, ensembles, errors, steps, shares)
+    tensors = (text, domains, not_finite, ensembles, errors, error_scales, partial_means)
     row_launch(ensemble_kernel, channels)(programs, tensors, count, *domains.stride(), classes)
-    return ensembles, shares.sum(0), not_finite
+    return ensembles, partial_means.sum(0), not_finite

@@ -17,14 +17,14 @@ from prefer_fast.classifier.choosing import Classes, find_classes
 from prefer_fast.classifier.head import Head
 from prefer_fast.classifier.prediction import Prediction
 from prefer_fast.encoders import Encoder, ModelIdentity, ModelSource
-from prefer_fast.encoders.class_prompts import Descriptions, Prompts, Templates
+from prefer_fast.encoders.class_prompts import ClassPrompts, Prompts, Templates
 from prefer_fast.encoders.embedding_files import as_embeddings
 from prefer_fast.errors import PreferError
 from prefer_fast.images import as_image_list
 from prefer_fast.labels import Labels, as_vocabulary, report_repeats
 from prefer_fast.ops.inputs import as_count
 from prefer_fast.runtime.devices import DeviceLike, resolve_device
-from prefer_fast.runtime.distributed import Team, join_team
+from prefer_fast.runtime.distributed import World, join_world
 from prefer_fast.runtime.files import PathLike
 from prefer_fast.runtime.progress import progress_bar
 
@@ -75,16 +75,16 @@ class Classifier:
         """Encode the labels' prompts and select each class's channels. See docs/python-api.md."""
         rule, vocabulary = ops.Rule(method, keep, elbow, score), as_vocabulary(labels)
         choices.check_choice("weights", weights, choices.WeightType)
-        descriptions = Descriptions(vocabulary, templates, prompts, domains=method != "zero-shot")
-        team = join_team(distributed)
-        device = _device_for(model, device if isinstance(model, Encoder) else team.device(device))
+        class_prompts = ClassPrompts(vocabulary, templates, prompts, domains=method != "zero-shot")
+        world = join_world(distributed)
+        device = _device_for(model, device if isinstance(model, Encoder) else world.device(device))
         ops.resolve_backend(backend, device)
         encoder = _as_encoder(model, device, precision)
-        if team.leads:
+        if world.is_main:
             report_repeats(vocabulary)
         dtype = getattr(torch, weights)
-        builder = Builder(encoder, rule, dtype, backend, team, progress, checkpoints)
-        return cls(builder.build(descriptions), encoder, device, precision, backend)
+        builder = Builder(encoder, rule, dtype, backend, world, progress, checkpoints)
+        return cls(builder.build(class_prompts), encoder, device, precision, backend)
 
     @classmethod
     def load(
@@ -210,13 +210,13 @@ class Classifier:
                 "this classifier was built from prompts; the new labels need some too"
             )
         templates = old.templates if old.templates and prompts is None else None
-        descriptions = Descriptions(added, templates, prompts, domains=self.method != "zero-shot")
+        class_prompts = ClassPrompts(added, templates, prompts, domains=self.method != "zero-shot")
         self._check_model(self.encoder.full_identity)
         report_repeats(vocabulary)
         builder = Builder(
-            self.encoder, old.rule, old.weights.dtype, self.backend, Team(), progress, checkpoints
+            self.encoder, old.rule, old.weights.dtype, self.backend, World(), progress, checkpoints
         )
-        return self._with(state.join(old, builder.build(descriptions, old.centre), vocabulary))
+        return self._with(state.join(old, builder.build(class_prompts, old.centre), vocabulary))
 
     def subset(self, classes: Classes) -> "Classifier":
         """A classifier of these classes alone, by name, id, position or mask, in this order."""

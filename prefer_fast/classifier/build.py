@@ -1,4 +1,4 @@
-"""Descriptions to weights, a chunk of classes at a time, so that [C, D, F] is never held."""
+"""Prompts to weights, a chunk of classes at a time, so that [C, D, F] is never held."""
 
 import logging
 from collections import deque
@@ -12,12 +12,12 @@ from prefer_fast import ops
 from prefer_fast.choices import Backend
 from prefer_fast.classifier.state import Contents
 from prefer_fast.encoders import Encoder
-from prefer_fast.encoders.class_prompts import Descriptions
+from prefer_fast.encoders.class_prompts import ClassPrompts
 from prefer_fast.runtime.checkpoints import replay
-from prefer_fast.runtime.distributed import Team
+from prefer_fast.runtime.distributed import World
 from prefer_fast.runtime.files import PathLike
 from prefer_fast.runtime.progress import progress_bar
-from prefer_fast.runtime.tensor_file import Record, content_hash
+from prefer_fast.runtime.tensor_file import TensorRecord, content_hash
 
 log = logging.getLogger("prefer_fast")
 
@@ -28,32 +28,32 @@ class Builder:
     rule: ops.Rule
     dtype: torch.dtype
     backend: Backend
-    team: Team
+    world: World
     progress: bool
     checkpoints: PathLike | None
 
-    def build(self, descriptions: Descriptions, centre: Tensor | None = None) -> Contents:
+    def build(self, class_prompts: ClassPrompts, centre: Tensor | None = None) -> Contents:
         """A given `centre` [F] replaces the mean of these classes."""
-        team, vocabulary = self.team, descriptions.vocabulary
+        world, vocabulary = self.world, class_prompts.vocabulary
         self.rule.budget(self.encoder.identity.channels)
-        chunks = descriptions.chunks(self.encoder.device)
-        if team.leads:
-            descriptions.report(self.encoder, is_whole=centre is None)
-        if team.size > 1:
-            texts = vocabulary.names, descriptions.templates, descriptions.sentences
-            team.agree("their labels or settings", content_hash([texts, self._settings()]))
-        summaries, (mean, plain_mean) = self._summarise_share(descriptions, chunks)
+        chunks = class_prompts.chunks(self.encoder.device)
+        if world.is_main:
+            class_prompts.report(self.encoder, is_whole=centre is None)
+        if world.size > 1:
+            texts = vocabulary.names, class_prompts.templates, class_prompts.sentences
+            world.agree("their labels or settings", content_hash([texts, self._settings()]))
+        summaries, (mean, plain_mean) = self._summarise_share(class_prompts, chunks)
         if centre is None:
             # The paper masks the embeddings as they are. For the unmasked methods a centre
             # changes no logit, and leaves less for the stored type to round.
             centre = torch.zeros_like(mean) if self.rule.method == "paper" else mean.clone()
-        own = (self._pack(summaries.popleft(), centre) for _ in team.share(chunks))
-        parts, counts = zip(*team.in_order(own, len(chunks)), strict=True)
+        own = (self._pack(summaries.popleft(), centre) for _ in world.own_steps(chunks))
+        parts, counts = zip(*world.in_order(own, len(chunks)), strict=True)
         return Contents(
             vocabulary=vocabulary,
             model=self.encoder.full_identity,
             rule=self.rule,
-            templates=descriptions.templates,
+            templates=class_prompts.templates,
             weights=ops.PackedWeights.cat(parts),
             counts=torch.cat(counts),
             centre=centre,
@@ -73,7 +73,7 @@ class Builder:
         ]
 
     def _summarise_share(
-        self, descriptions: Descriptions, chunks: list[range]
+        self, class_prompts: ClassPrompts, chunks: list[range]
     ) -> tuple[deque[dict[str, Tensor]], Tensor]:
         """This rank's summaries, kept on the host, and two means [2, F] of all classes.
 
@@ -83,31 +83,35 @@ class Builder:
 
         def totals() -> Iterator[tuple[Tensor, int]]:
             for tensors, notes in replay(
-                self.team.share(chunks),
-                lambda missing: self._summarise(descriptions, missing),
-                lambda chunk: [self._settings(), descriptions.content(chunk)],
+                self.world.own_steps(chunks),
+                lambda missing: self._summarise(class_prompts, missing),
+                lambda chunk: [self._settings(), class_prompts.content(chunk)],
                 self.checkpoints if len(chunks) > 1 else None,
             ):
                 summaries.append(tensors)
                 yield tensors["total"], notes["cut_prompts"]
 
-        classes, cut_prompts = len(descriptions.vocabulary), 0
+        classes, cut_prompts = len(class_prompts.vocabulary), 0
         total = torch.zeros(2, self.encoder.identity.channels, dtype=torch.float64, device="cpu")
-        with progress_bar("Encoding labels", classes, self.progress and self.team.leads) as advance:
-            results = self.team.in_order(totals(), len(chunks))
+        with progress_bar(
+            "Encoding labels", classes, self.progress and self.world.is_main
+        ) as advance:
+            results = self.world.in_order(totals(), len(chunks))
             for chunk, (subtotal, cut) in zip(chunks, results, strict=True):
                 total += subtotal
                 cut_prompts += cut
                 advance(len(chunk))
-        if cut_prompts and self.team.leads:
+        if cut_prompts and self.world.is_main:
             log.warning(
                 "%d prompts are longer than the model's context, and were cut at the end",
                 cut_prompts,
             )
         return summaries, (total / classes).float()
 
-    def _summarise(self, descriptions: Descriptions, chunks: Sequence[range]) -> Iterator[Record]:
-        for chunk, embedded in zip(chunks, descriptions.embed(self.encoder, chunks), strict=True):
+    def _summarise(
+        self, class_prompts: ClassPrompts, chunks: Sequence[range]
+    ) -> Iterator[TensorRecord]:
+        for chunk, embedded in zip(chunks, class_prompts.embed(self.encoder, chunks), strict=True):
             tensors: dict[str, Tensor] = {}
             for rows, plain, domains in embedded.groups:
                 summary = ops.summarise(plain, domains, self.rule, backend=self.backend)
@@ -122,7 +126,7 @@ class Builder:
                 1, dtype=torch.float64
             )
             on_host = {name: tensor.cpu() for name, tensor in tensors.items()}
-            yield Record(on_host, {"cut_prompts": embedded.cut_prompts})
+            yield TensorRecord(on_host, {"cut_prompts": embedded.cut_prompts})
 
     def _pack(self, tensors: dict[str, Tensor], centre: Tensor) -> tuple[ops.PackedWeights, Tensor]:
         on_device = {name: tensor.to(self.encoder.device) for name, tensor in tensors.items()}

@@ -19,7 +19,7 @@ from prefer_fast.prompts.templates import as_templates
 from prefer_fast.runtime.files import PathLike
 from prefer_fast.runtime.tensor_file import (
     Format,
-    Record,
+    TensorRecord,
     json_tensor,
     read_record,
     tensor_json,
@@ -34,7 +34,7 @@ _ROWS_AT_ONCE = 4096
 _SAME_SIZED_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
-def to_record(contents: Contents) -> Record:
+def to_record(contents: Contents) -> TensorRecord:
     vocabulary, weights = contents.vocabulary, contents.weights
     tensors = {f"weights.{name}": tensor for name, tensor in weights.tensors().items()}
     tensors |= {"counts": contents.counts, "centre": contents.centre}
@@ -42,7 +42,7 @@ def to_record(contents: Contents) -> Record:
         tensors["plain_centre"] = contents.plain_centre
     tensors["labels"] = json_tensor({"names": vocabulary.names, "ids": vocabulary.ids})
     model, rule = asdict(contents.model), asdict(contents.rule)
-    return Record(tensors, {"model": model, "rule": rule, "templates": contents.templates})
+    return TensorRecord(tensors, {"model": model, "rule": rule, "templates": contents.templates})
 
 
 def save(path: PathLike, contents: Contents, scratch: Path | None = None) -> None:
@@ -62,7 +62,7 @@ def load(path: PathLike) -> Contents:
         raise PreferError(f"{path} is not a valid classifier: {first_line(error)}") from error
 
 
-def _from_record(record: Record) -> Contents:
+def _from_record(record: TensorRecord) -> Contents:
     tensors, notes = record
     model, templates = ModelIdentity.from_json(notes["model"]), notes["templates"]
     if not 1 <= model.channels <= limits.MAX_CHANNELS:

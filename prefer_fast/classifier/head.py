@@ -11,7 +11,7 @@ from prefer_fast.choices import Backend
 from prefer_fast.errors import PreferError
 from prefer_fast.ops.layouts import dense_values, prefers_dense
 from prefer_fast.ops.scoring import cosine_topk
-from prefer_fast.runtime.distributed import Team
+from prefer_fast.runtime.distributed import World
 
 
 class Head(nn.Module):
@@ -81,18 +81,18 @@ class Head(nn.Module):
 class SplitHead(nn.Module):
     """One rank's run of a head's classes. Every rank must call it with the same embeddings."""
 
-    def __init__(self, head_of: Callable[[slice], Head], classes: int, team: Team) -> None:
+    def __init__(self, head_of: Callable[[slice], Head], classes: int, world: World) -> None:
         super().__init__()
-        if classes < team.size:
-            raise PreferError(f"{classes} classes cannot be split across {team.size} ranks")
-        self.first, end = (classes * rank // team.size for rank in (team.rank, team.rank + 1))
-        self.own, self.team = head_of(slice(self.first, end)), team
+        if classes < world.size:
+            raise PreferError(f"{classes} classes cannot be split across {world.size} ranks")
+        self.first, end = (classes * rank // world.size for rank in (world.rank, world.rank + 1))
+        self.own, self.world = head_of(slice(self.first, end)), world
 
     def forward(self, embeddings: Tensor, k: int = 5) -> ops.TopK:
         """As `Head`, over all ranks' classes. The result is on the CPU."""
         own = self.own(embeddings, k)
         own = own._replace(indices=own.indices + self.first)
-        merged = ops.merge_topk(self.team.gather(ops.TopK(*(part.cpu() for part in own))), k)
+        merged = ops.merge_topk(self.world.gather(ops.TopK(*(part.cpu() for part in own))), k)
         if self.own.bias is None:
             return merged
         return merged._replace(probabilities=torch.sigmoid(merged.logits))

@@ -14,9 +14,9 @@ from prefer_fast.classifier.prediction import Prediction
 from prefer_fast.encoders import Encoder, ImageBatch
 from prefer_fast.encoders.embedding_files import EmbeddingsFile
 from prefer_fast.runtime.checkpoints import replay
-from prefer_fast.runtime.distributed import Team
+from prefer_fast.runtime.distributed import World
 from prefer_fast.runtime.progress import progress_bar
-from prefer_fast.runtime.tensor_file import Record, checksum, content_hash
+from prefer_fast.runtime.tensor_file import TensorRecord, checksum, content_hash
 
 Result = TypeVar("Result")
 
@@ -79,58 +79,58 @@ def stored_source(file: EmbeddingsFile, k: int) -> Source:
 
 def _run(
     source: Source,
-    finish: Callable[[ImageBatch], Record],
+    finish: Callable[[ImageBatch], TensorRecord],
     settings: object,
-    team: Team,
+    world: World,
     checkpoints: Path | None,
-) -> Iterator[Record]:
-    if team.size > 1:
+) -> Iterator[TensorRecord]:
+    if world.size > 1:
         names = content_hash(list(map(source.name, range(source.images))))
-        team.agree("their images or settings", (names, source.steps[:1], settings))
+        world.agree("their images or settings", (names, source.steps[:1], settings))
     own = replay(
-        team.share(source.steps),
+        world.own_steps(source.steps),
         lambda steps: map(finish, source.embed(steps)),
         lambda step: [settings, source.inputs(step)],
         checkpoints,
     )
-    return team.in_order(own, len(source.steps))
+    return world.in_order(own, len(source.steps))
 
 
-def embed(source: Source, team: Team, checkpoints: Path | None) -> Iterator[ImageBatch]:
+def embed(source: Source, world: World, checkpoints: Path | None) -> Iterator[ImageBatch]:
     """Every step's embeddings, on the CPU of every rank."""
 
-    def finish(batch: ImageBatch) -> Record:
-        return Record({"embeddings": batch.embeddings.cpu()}, {"errors": batch.errors})
+    def finish(batch: ImageBatch) -> TensorRecord:
+        return TensorRecord({"embeddings": batch.embeddings.cpu()}, {"errors": batch.errors})
 
-    for tensors, notes in _run(source, finish, "embed", team, checkpoints):
+    for tensors, notes in _run(source, finish, "embed", world, checkpoints):
         yield ImageBatch(tensors["embeddings"], notes["errors"])
 
 
 def classify(
-    source: Source, classifier: Classifier, k: int, team: Team, checkpoints: Path | None
+    source: Source, classifier: Classifier, k: int, world: World, checkpoints: Path | None
 ) -> Iterator[Prediction]:
     """Every step's prediction. Each rank holds all classes and takes a share of the images."""
 
-    def finish(batch: ImageBatch) -> Record:
+    def finish(batch: ImageBatch) -> TensorRecord:
         top = classifier.head(batch.embeddings.to(classifier.device), k)
-        return Record(
+        return TensorRecord(
             {n: part.cpu() for n, part in top._asdict().items()}, {"errors": batch.errors}
         )
 
-    digest = _digest(classifier) if checkpoints or team.size > 1 else None
-    for tensors, notes in _run(source, finish, [digest, k], team, checkpoints):
+    digest = _digest(classifier) if checkpoints or world.size > 1 else None
+    for tensors, notes in _run(source, finish, [digest, k], world, checkpoints):
         scores = tensors["indices"], tensors["logits"], tensors["probabilities"]
         yield Prediction.of(scores, notes["errors"], classifier.contents.vocabulary)
 
 
 def classify_split(
-    source: Source, classifier: Classifier, k: int, team: Team, checkpoints: Path | None
+    source: Source, classifier: Classifier, k: int, world: World, checkpoints: Path | None
 ) -> Iterator[Prediction]:
     """As `classify`, but each rank's device holds a share of the classes and scores every image."""
-    team.agree("their classifier", (_digest(classifier), k))
+    world.agree("their classifier", (_digest(classifier), k))
     head_of = partial(classifier.contents.head, classifier.backend)
-    head = SplitHead(head_of, len(classifier), team).to(classifier.device)
-    for embeddings, errors in embed(source, team, checkpoints):
+    head = SplitHead(head_of, len(classifier), world).to(classifier.device)
+    for embeddings, errors in embed(source, world, checkpoints):
         top = head(embeddings.to(classifier.device), k)
         yield Prediction.of(top, errors, classifier.contents.vocabulary)
 

@@ -37,10 +37,10 @@ def build(
 
     from prefer_fast.classifier.api import Classifier, file_format
     from prefer_fast.runtime.checkpoints import resume_folder
-    from prefer_fast.runtime.distributed import join_team
+    from prefer_fast.runtime.distributed import join_world
 
-    team = join_team(under_torchrun())
-    with resume_folder(output, team) as folder:
+    world = join_world(under_torchrun())
+    with resume_folder(output, world) as folder:
         classifier = Classifier.build(
             vocabulary,
             model or choices.DEFAULT_MODEL,
@@ -57,5 +57,5 @@ def build(
             checkpoints=folder,
             distributed=under_torchrun(),
         )
-        if team.leads:
+        if world.is_main:
             file_format.save(output, classifier.contents, folder)

@@ -70,12 +70,12 @@ def classify(
     from prefer_fast.labels.vocabulary import repeats
     from prefer_fast.output import write_rows
     from prefer_fast.runtime.checkpoints import resume_folder
-    from prefer_fast.runtime.distributed import join_team
+    from prefer_fast.runtime.distributed import join_world
 
-    team = join_team(under_torchrun())
+    world = join_world(under_torchrun())
     failed = 0
-    with _opened(images) as inputs, resume_folder(output, team) as folder:
-        runtime: Any = {"device": team.device(device), "precision": precision, "backend": backend}
+    with _opened(images) as inputs, resume_folder(output, world) as folder:
+        runtime: Any = {"device": world.device(device), "precision": precision, "backend": backend}
         if classifier:
             engine = Classifier.load(classifier, model=model, **runtime)
         elif labels:
@@ -97,9 +97,9 @@ def classify(
             source = jobs.stored_source(inputs, min(top_k, len(engine)))
         run = jobs.classify_split if split == "classes" else jobs.classify
         # On a terminal the rows themselves show the progress.
-        show = team.leads and (output is not None or not sys.stdout.isatty())
-        predictions = source.tracked(run(source, engine, top_k, team, folder), "Classifying", show)
-        if team.leads:
+        show = world.is_main and (output is not None or not sys.stdout.isatty())
+        predictions = source.tracked(run(source, engine, top_k, world, folder), "Classifying", show)
+        if world.is_main:
             with text_output(output, folder) as stream:
                 rows = _rows(source, predictions, bool(repeats(engine.labels)))
                 failed = write_rows(rows, style, stream, min(top_k, len(engine)))

@@ -34,10 +34,10 @@ def edit(
     from prefer_fast.classifier.api import Classifier, file_format
     from prefer_fast.labels.reading import read_keys, read_labels
     from prefer_fast.runtime.checkpoints import resume_folder
-    from prefer_fast.runtime.distributed import Team
+    from prefer_fast.runtime.distributed import World
 
     columns = {"name_column": name_column, "id_column": id_column}
-    with resume_folder(output, Team()) as folder:
+    with resume_folder(output, World()) as folder:
         edited = Classifier.load(
             classifier, model=model, device=device, precision=precision, backend=backend
         )

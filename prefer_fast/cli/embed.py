@@ -26,19 +26,19 @@ def embed(
     from prefer_fast.images import find_images
     from prefer_fast.output import terminal_text
     from prefer_fast.runtime.checkpoints import resume_folder
-    from prefer_fast.runtime.distributed import join_team
+    from prefer_fast.runtime.distributed import join_world
 
     embedding_files.check_suffix(output)
     protect_inputs(output, images)
     paths = list(map(str, find_images(images)))
-    team = join_team(under_torchrun())
+    world = join_world(under_torchrun())
     errors = {}
-    with resume_folder(output, team) as folder:
+    with resume_folder(output, world) as folder:
         name = model or choices.DEFAULT_MODEL
-        encoder = Encoder(name, device=team.device(device), precision=precision)
+        encoder = Encoder(name, device=world.device(device), precision=precision)
         source = jobs.image_source(paths, encoder)
-        batches = source.tracked(jobs.embed(source, team, folder), "Embedding", team.leads)
-        if team.leads:
+        batches = source.tracked(jobs.embed(source, world, folder), "Embedding", world.is_main)
+        if world.is_main:
             errors = embedding_files.write_embeddings(
                 output, batches, paths, encoder.image_identity, folder
             )

@@ -1,4 +1,4 @@
-"""What the long-running commands share: their team, their output and their exit status."""
+"""What the long-running commands share: their ranks, their output and their exit status."""
 
 import os
 import sys
@@ -17,7 +17,7 @@ _DATA_SUFFIXES |= {"gz", "npy", "npz", "pdf", "pkl", "safetensors", "zip"}
 
 
 def under_torchrun() -> bool:
-    """WORLD_SIZE alone is no sign: cluster schedulers set it for jobs that are not one team."""
+    """WORLD_SIZE alone is no sign: cluster schedulers set it for jobs that do not work together."""
     return "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ["WORLD_SIZE"]) > 1
 
 

@@ -38,7 +38,7 @@ class EmbeddedChunk(NamedTuple):
     cut_prompts: int  # how many did not fit the model's context
 
 
-class Descriptions:
+class ClassPrompts:
     """Each class's plain prompt, and its domain prompts from templates or its own sentences."""
 
     def __init__(

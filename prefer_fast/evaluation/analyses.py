@@ -1,4 +1,4 @@
-"""The measurements. Each turns a trial into flat records, which become tables, files and plots."""
+"""The analyses. Each turns one evaluator into flat records."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -11,9 +11,9 @@ from torch import Tensor
 from prefer_fast.errors import PreferError
 from prefer_fast.evaluation import statistics
 from prefer_fast.evaluation.benchmarks import reported
+from prefer_fast.evaluation.evaluator import Evaluator, Variant
 from prefer_fast.evaluation.findings import Record
 from prefer_fast.evaluation.settings import Analysis, Settings
-from prefer_fast.evaluation.trial import Trial, Variant
 from prefer_fast.ops import Rule
 from prefer_fast.runtime.progress import progress_bar
 
@@ -36,13 +36,13 @@ def variants(settings: Settings) -> list[Variant]:
     return list(dict.fromkeys(chosen))
 
 
-def _accuracy(trial: Trial, variant: Variant, domain: int | None = None) -> Record:
+def _accuracy(evaluator: Evaluator, variant: Variant, domain: int | None = None) -> Record:
     """For one domain, or with None, the mean of them all."""
     part = slice(None) if domain is None else slice(domain, domain + 1)
-    outcome = trial.run(variant)
+    outcome = evaluator.run(variant)
     record: Record = {
         "method": str(variant),
-        "domain": None if domain is None else list(trial.domains)[domain],
+        "domain": None if domain is None else list(evaluator.domains)[domain],
         "images": sum(map(len, outcome.top1[part])),
         "kept": outcome.kept,
     }
@@ -51,56 +51,58 @@ def _accuracy(trial: Trial, variant: Variant, domain: int | None = None) -> Reco
         "top5": statistics.accuracy(outcome.top5[part]),
     }
     if variant != ZERO_SHOT:
-        estimates["gain"] = statistics.gain(outcome.top1[part], trial.run(ZERO_SHOT).top1[part])
+        estimates["gain"] = statistics.gain(outcome.top1[part], evaluator.run(ZERO_SHOT).top1[part])
     for name, estimate in estimates.items():
         record |= dict(zip((name, f"{name}_low", f"{name}_high"), estimate, strict=True))
     return record
 
 
-def compare_methods(trial: Trial) -> Iterator[Record]:
-    for variant in variants(trial.settings):
-        for domain in (*range(len(trial.domains)), None):
-            yield _accuracy(trial, variant, domain)
+def compare_methods(evaluator: Evaluator) -> Iterator[Record]:
+    for variant in variants(evaluator.settings):
+        for domain in (*range(len(evaluator.domains)), None):
+            yield _accuracy(evaluator, variant, domain)
 
 
-def _beside_reported(trial: Trial, table: str, rules: Sequence[Rule]) -> Iterator[Record]:
+def _beside_reported(evaluator: Evaluator, table: str, rules: Sequence[Rule]) -> Iterator[Record]:
     for variant in (ZERO_SHOT, ENSEMBLE, STABLE, *map(Variant, rules)):
-        yield {"source": "measured", **_accuracy(trial, variant)}
-    for method, top1 in reported(table, trial.encoder.name, trial.dataset.benchmark).items():
+        yield {"source": "measured", **_accuracy(evaluator, variant)}
+    for method, top1 in reported(
+        table, evaluator.encoder.name, evaluator.dataset.benchmark
+    ).items():
         yield {"source": "reported", "method": method, "top1": top1}
 
 
-def table2(trial: Trial) -> Iterator[Record]:
-    return _beside_reported(trial, "table2", [Rule("paper"), Rule("paper", elbow="kneed")])
+def table2(evaluator: Evaluator) -> Iterator[Record]:
+    return _beside_reported(evaluator, "table2", [Rule("paper"), Rule("paper", elbow="kneed")])
 
 
-def table3(trial: Trial) -> Iterator[Record]:
+def table3(evaluator: Evaluator) -> Iterator[Record]:
     """The ablations at the elbow, and at each budget, where the scores alone differ."""
     rules = [
         Rule("paper", keep, score=score)
-        for keep in (None, *trial.settings.keeps)
+        for keep in (None, *evaluator.settings.keeps)
         for score in ("similarity", "variance", "combined")
     ]
-    return _beside_reported(trial, "table3", rules)
+    return _beside_reported(evaluator, "table3", rules)
 
 
-def figure3(trial: Trial) -> Iterator[Record]:
+def figure3(evaluator: Evaluator) -> Iterator[Record]:
     """Accuracy over seeded draws of prompts. All methods get the same draws, so they pair."""
-    settings = trial.settings
-    counts = [count for count in PROMPT_COUNTS if count <= trial.fewest_prompts]
+    settings = evaluator.settings
+    counts = [count for count in PROMPT_COUNTS if count <= evaluator.fewest_prompts]
     if not counts:
         raise PreferError(
-            f"figure3 needs {PROMPT_COUNTS[0]} prompts a class; one has {trial.fewest_prompts}"
+            f"figure3 needs {PROMPT_COUNTS[0]} prompts a class; one has {evaluator.fewest_prompts}"
         )
     seeds = range(settings.seed, settings.seed + settings.draws)
     chosen = [ENSEMBLE, *(Variant(Rule(m)) for m in settings.methods if Rule(m).selects)]
-    zero_shot = statistics.accuracy(trial.run(ZERO_SHOT).top1).value
+    zero_shot = statistics.accuracy(evaluator.run(ZERO_SHOT).top1).value
     yield {"method": str(ZERO_SHOT), "prompts": 0, "top1": zero_shot}
     with progress_bar("Drawing prompts", len(counts), settings.progress) as advance:
         for count in counts:
             scores = {}
             for variant in chosen:
-                outcomes = (trial.run(variant, (count, seed)) for seed in seeds)
+                outcomes = (evaluator.run(variant, (count, seed)) for seed in seeds)
                 top1 = np.array([statistics.accuracy(outcome.top1).value for outcome in outcomes])
                 scores[variant] = top1
                 yield {
@@ -115,24 +117,26 @@ def figure3(trial: Trial) -> Iterator[Record]:
             advance(1)
 
 
-def figure4(trial: Trial) -> Iterator[Record]:
+def figure4(evaluator: Evaluator) -> Iterator[Record]:
     """Cosines within the channels that a class keeps; zero-shot is the paper's "before"."""
-    labels = trial.labels
-    generator = torch.Generator().manual_seed(trial.settings.seed)
+    labels = evaluator.labels
+    generator = torch.Generator().manual_seed(evaluator.settings.seed)
     rows = torch.randperm(len(labels), generator=generator)[:_SAMPLED_PAIRS]
-    own, images = labels[rows], trial.images[rows]
-    classes = len(trial.dataset.labelling.vocabulary)
+    own, images = labels[rows], evaluator.images[rows]
+    classes = len(evaluator.dataset.labelling.vocabulary)
     other = (own + torch.randint(1, classes, own.shape, generator=generator)) % classes
     partners = torch.randint(len(labels), own.shape, generator=generator)
     differ = labels[partners] != own
-    for rule in dict.fromkeys(variant.rule for variant in [ZERO_SHOT, *variants(trial.settings)]):
-        selection = trial.select(rule)
+    for rule in dict.fromkeys(
+        variant.rule for variant in [ZERO_SHOT, *variants(evaluator.settings)]
+    ):
+        selection = evaluator.select(rule)
         centre = 0 if selection.centre is None else selection.centre
         texts, masks = (selection.weights + centre).cpu(), selection.mask.cpu()
         samples = {
             "matched": _cosines(images, texts[own], masks[own]),
             "unmatched": _cosines(images, texts[other], masks[other]),
-            "inter-class": _cosines(images, trial.images[partners], masks[own])[differ.numpy()],
+            "inter-class": _cosines(images, evaluator.images[partners], masks[own])[differ.numpy()],
         }
         separation = statistics.separation(samples["matched"], samples["unmatched"])
         for pairs, cosines in samples.items():
@@ -152,17 +156,17 @@ def _cosines(first: Tensor, second: Tensor, masks: Tensor) -> np.ndarray:
     return nnf.cosine_similarity(first * masks, second * masks).clamp(-1, 1).numpy()
 
 
-def channels(trial: Trial) -> Iterator[Record]:
+def channels(evaluator: Evaluator) -> Iterator[Record]:
     """Accuracy at each budget, and at what each method keeps when left to itself."""
     for variant in (ZERO_SHOT, ENSEMBLE):
-        yield _accuracy(trial, variant) | {"budget": None}
-    for method in (method for method in trial.settings.methods if Rule(method).selects):
+        yield _accuracy(evaluator, variant) | {"budget": None}
+    for method in (method for method in evaluator.settings.methods if Rule(method).selects):
         for share in (None, *CHANNEL_SHARES):
-            record = _accuracy(trial, Variant(Rule(method, share)))
+            record = _accuracy(evaluator, Variant(Rule(method, share)))
             yield record | {"method": method, "budget": share and 100 * share}
 
 
-ANALYSES: dict[Analysis, Callable[[Trial], Iterator[Record]]] = {
+ANALYSES: dict[Analysis, Callable[[Evaluator], Iterator[Record]]] = {
     "methods": compare_methods,
     "table2": table2,
     "table3": table3,

@@ -12,7 +12,7 @@ import torch
 from prefer_fast.classifier import jobs
 from prefer_fast.encoders import Encoder, ImageBatch
 from prefer_fast.errors import PreferError
-from prefer_fast.runtime.distributed import Team
+from prefer_fast.runtime.distributed import World
 
 
 def embed_cached(
@@ -23,7 +23,7 @@ def embed_cached(
     folder = cache and cache / version("prefer-fast")
     try:
         batches = list(
-            source.tracked(jobs.embed(source, Team(), folder), "Encoding images", progress)
+            source.tracked(jobs.embed(source, World(), folder), "Encoding images", progress)
         )
     except (OSError, PreferError) as error:  # an unreadable image is a result, so this is the cache
         if cache is None:

@@ -6,12 +6,12 @@ from functools import lru_cache
 from prefer_fast import ops
 from prefer_fast.choices import DEFAULT_MODEL
 from prefer_fast.encoders import Encoder
-from prefer_fast.encoders.class_prompts import Descriptions
+from prefer_fast.encoders.class_prompts import ClassPrompts
 from prefer_fast.evaluation.analyses import ANALYSES, variants
 from prefer_fast.evaluation.datasets import Dataset
+from prefer_fast.evaluation.evaluator import Evaluator
 from prefer_fast.evaluation.findings import Findings, Record
 from prefer_fast.evaluation.settings import Settings
-from prefer_fast.evaluation.trial import Trial
 from prefer_fast.prompts.templates import DEFAULT_DOMAINS, template_bank
 from prefer_fast.runtime.devices import resolve_device
 
@@ -25,7 +25,7 @@ def evaluate(datasets: Sequence[Dataset], settings: Settings | None = None) -> F
     if "figure3" in settings.analyses and templates is None and settings.prompts is None:
         templates, usual_prompts = template_bank(), DEFAULT_DOMAINS
     described = [
-        Descriptions(d.labelling.vocabulary, templates, settings.prompts) for d in datasets
+        ClassPrompts(d.labelling.vocabulary, templates, settings.prompts) for d in datasets
     ]
 
     @lru_cache(maxsize=1)
@@ -36,34 +36,34 @@ def evaluate(datasets: Sequence[Dataset], settings: Settings | None = None) -> F
         return encoder
 
     findings = Findings()
-    for dataset, descriptions in zip(datasets, described, strict=True):
+    for dataset, class_prompts in zip(datasets, described, strict=True):
         encoder = load(settings.model or dataset.model or DEFAULT_MODEL)
-        trial = Trial(dataset, descriptions, encoder, settings, usual_prompts)
-        subject = _subject(trial, findings)
-        findings.datasets.append(subject | _description(trial))
+        evaluator = Evaluator(dataset, class_prompts, encoder, settings, usual_prompts)
+        subject = _subject(evaluator, findings)
+        findings.datasets.append(subject | _description(evaluator))
         for analysis in settings.analyses:
-            records = ANALYSES[analysis](trial)
+            records = ANALYSES[analysis](evaluator)
             findings.results += [{"analysis": analysis} | subject | record for record in records]
     return findings
 
 
-def _subject(trial: Trial, findings: Findings) -> Record:
+def _subject(evaluator: Evaluator, findings: Findings) -> Record:
     """The data set's name, numbered if this model has already met another of that name."""
-    model = str(trial.encoder.identity)
+    model = str(evaluator.encoder.identity)
     taken = {earlier["data"] for earlier in findings.datasets if earlier["model"] == model}
-    name, number = trial.dataset.name, 1
+    name, number = evaluator.dataset.name, 1
     while name in taken:
         number += 1
-        name = f"{trial.dataset.name} ({number})"
+        name = f"{evaluator.dataset.name} ({number})"
     return {"data": name, "model": model}
 
 
-def _description(trial: Trial) -> Record:
+def _description(evaluator: Evaluator) -> Record:
     return {
-        "path": str(trial.dataset.path),
-        "images": len(trial.images),
-        "failed": trial.dataset.failed,
-        "classes": len(trial.dataset.labelling.vocabulary),
-        "domains": list(trial.domains),
-        "notes": trial.notes,
+        "path": str(evaluator.dataset.path),
+        "images": len(evaluator.images),
+        "failed": evaluator.dataset.failed,
+        "classes": len(evaluator.dataset.labelling.vocabulary),
+        "domains": list(evaluator.domains),
+        "notes": evaluator.notes,
     }

@@ -12,7 +12,7 @@ from prefer_fast.labels import columns
 from prefer_fast.labels.cleaning import is_comment
 from prefer_fast.labels.vocabulary import Vocabulary, log, quote, quote_some
 
-Record = tuple[int, list[str]]  # a line number, and the cells up to the last filled one
+NumberedRow = tuple[int, list[str]]  # a line number, and the cells up to the last filled one
 
 _DELIMITERS = "\t;,|"
 _TITLE_ROWS = 10
@@ -59,7 +59,7 @@ def parse_table(lines: list[str], usual_delimiter: str, choice: columns.Choice) 
     return Vocabulary(names, ids or None)
 
 
-def _records(lines: list[str], delimiter: str) -> Iterator[Record]:
+def _records(lines: list[str], delimiter: str) -> Iterator[NumberedRow]:
     # Strict, or one stray quote would swallow the rest of the file as a single label.
     trimmed = (line.strip(" ") + "\n" for line in lines)
     reader = csv.reader(trimmed, delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -84,7 +84,7 @@ def _records(lines: list[str], delimiter: str) -> Iterator[Record]:
 
 def _fit(lines: list[str], delimiter: str, usual: str, choice: columns.Choice) -> tuple[bool, ...]:
     """How well a delimiter explains the file. Names hold commas, so counting is not enough."""
-    sample: list[Record] = []
+    sample: list[NumberedRow] = []
     with suppress(PreferError):
         sample.extend(islice(_records(lines, delimiter), columns.SAMPLE_ROWS))
     split = [cells for _, cells in sample if len(cells) > 1]
@@ -101,7 +101,9 @@ def _fit(lines: list[str], delimiter: str, usual: str, choice: columns.Choice) -
     return chosen, headed, keyed, bool(sample) and everywhere, one_column, delimiter == usual
 
 
-def _split_header(sample: list[Record], choice: columns.Choice) -> tuple[list[str], list[Record]]:
+def _split_header(
+    sample: list[NumberedRow], choice: columns.Choice
+) -> tuple[list[str], list[NumberedRow]]:
     """The header, or [], and the rows below it. Titles above a header are dropped."""
     for at, (_, cells) in enumerate(sample[:_TITLE_ROWS]):
         if choice.is_header(cells):
@@ -133,11 +135,11 @@ def _split_header(sample: list[Record], choice: columns.Choice) -> tuple[list[st
     return [], sample
 
 
-def _columns(records: list[Record], width: int) -> list[list[str]]:
+def _columns(records: list[NumberedRow], width: int) -> list[list[str]]:
     return [[cells[at] if at < len(cells) else "" for _, cells in records] for at in range(width)]
 
 
-def _check_width(record: Record, width: int) -> None:
+def _check_width(record: NumberedRow, width: int) -> None:
     line, cells = record
     if len(cells) > width:
         raise PreferError(

@@ -9,9 +9,15 @@ from typing import TypeVar
 
 from prefer_fast import limits
 from prefer_fast.errors import PreferError
-from prefer_fast.runtime.distributed import Team
+from prefer_fast.runtime.distributed import World
 from prefer_fast.runtime.files import PathLike, check_writable, is_stream, lock
-from prefer_fast.runtime.tensor_file import Format, Record, content_hash, read_record, write_record
+from prefer_fast.runtime.tensor_file import (
+    Format,
+    TensorRecord,
+    content_hash,
+    read_record,
+    write_record,
+)
 
 Step = TypeVar("Step")
 
@@ -20,10 +26,10 @@ _FORMAT = Format("prefer-fast checkpoint", 1, limits.MAX_CLASSIFIER_BYTES)
 
 def replay(
     steps: Sequence[Step],
-    compute: Callable[[Sequence[Step]], Iterator[Record]],
+    compute: Callable[[Sequence[Step]], Iterator[TensorRecord]],
     inputs: Callable[[Step], object],
     folder: PathLike | None,
-) -> Iterator[Record]:
+) -> Iterator[TensorRecord]:
     """Each step's result: from `folder` if it is there, and else computed and then stored.
 
     A result is filed under a hash of `inputs(step)`, which must hold all that it depends on.
@@ -44,7 +50,7 @@ def replay(
         yield record
 
 
-def _stored(path: Path) -> Record | None:
+def _stored(path: Path) -> TensorRecord | None:
     """None for a step that is damaged, or gone."""
     with suppress(PreferError):
         return read_record(path, _FORMAT)
@@ -52,7 +58,7 @@ def _stored(path: Path) -> Record | None:
 
 
 @contextmanager
-def resume_folder(output: PathLike | None, team: Team) -> Iterator[Path | None]:
+def resume_folder(output: PathLike | None, world: World) -> Iterator[Path | None]:
     """`OUTPUT.resume`, for steps and drafts. It is emptied once the output is safely written."""
     if output is not None:
         check_writable(output)
@@ -63,13 +69,13 @@ def resume_folder(output: PathLike | None, team: Team) -> Iterator[Path | None]:
     folder = target.with_name(f"{target.name}.resume")
     folder.mkdir(exist_ok=True)
     with ExitStack() as held:
-        if team.leads and sys.platform != "win32":  # Windows cannot open a folder
+        if world.is_main and sys.platform != "win32":  # Windows cannot open a folder
             descriptor = os.open(folder, os.O_RDONLY)
             held.callback(os.close, descriptor)
             lock(descriptor, output)
         try:
             yield folder
-            team.gather(None)  # no rank clears its steps before the leader has written the output
+            world.gather(None)  # no rank clears its steps before rank 0 has written the output
             for pattern in ("*.step", ".*.draft*", ".tmp*"):
                 for path in list(folder.glob(pattern)):
                     path.unlink(missing_ok=True)

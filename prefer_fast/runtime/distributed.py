@@ -1,4 +1,4 @@
-"""The processes that share one job under torchrun. A single process is a team of one."""
+"""The processes that share one job under torchrun. A lone process is a world of one."""
 
 import atexit
 import os
@@ -21,13 +21,13 @@ _PATIENCE = timedelta(minutes=10)
 
 
 @dataclass(frozen=True)
-class Team:
+class World:
     rank: int = 0
     size: int = 1
     group: Any = None
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
     def device(self, asked: DeviceLike) -> DeviceLike:
@@ -56,12 +56,12 @@ class Team:
         if any(other != value for other in self.gather(value)):
             raise PreferError(f"the ranks differ in {what}; each must be given the same")
 
-    def share(self, steps: Sequence[Item]) -> Sequence[Item]:
+    def own_steps(self, steps: Sequence[Item]) -> Sequence[Item]:
         """This rank's steps: they are dealt out in turn."""
         return steps[self.rank :: self.size]
 
     def in_order(self, own: Iterable[Item], steps: int) -> Iterator[Item]:
-        """The results of all steps, on every rank, from the results of each rank's `share`."""
+        """The results of all steps, on every rank, from the results of each rank's `own_steps`."""
         results = iter(own)
         for start in range(0, steps, self.size):
             gathered = self.gather(next(results, None))
@@ -75,10 +75,10 @@ def _leave() -> None:
 
 
 @cache
-def join_team(distributed: bool) -> Team:
+def join_world(distributed: bool) -> World:
     """All of torchrun's processes, or this one alone. Only small results travel, so gloo serves."""
     if not distributed:
-        return Team()
+        return World()
     try:
         if not dist.is_initialized():
             dist.init_process_group("gloo", timeout=_PATIENCE)
@@ -86,4 +86,4 @@ def join_team(distributed: bool) -> Team:
         group = dist.new_group(backend="gloo", timeout=_PATIENCE)
     except (RuntimeError, ValueError) as error:
         raise PreferError(f"cannot join the other ranks: {first_line(error)}") from error
-    return Team(dist.get_rank(), dist.get_world_size(), group)
+    return World(dist.get_rank(), dist.get_world_size(), group)

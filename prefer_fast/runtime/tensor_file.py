@@ -16,7 +16,7 @@ from prefer_fast.runtime.files import PathLike, atomic_path, is_stream
 _KEY = "prefer_fast"
 
 
-class Record(NamedTuple):
+class TensorRecord(NamedTuple):
     """CPU tensors, and whatever else JSON can hold."""
 
     tensors: dict[str, Tensor]
@@ -52,7 +52,9 @@ def checksum(tensors: dict[str, Tensor], header: str) -> str:
     return digest.hexdigest()
 
 
-def write_record(path: PathLike, kind: Format, record: Record, scratch: Path | None = None) -> None:
+def write_record(
+    path: PathLike, kind: Format, record: TensorRecord, scratch: Path | None = None
+) -> None:
     tensors = {name: tensor.contiguous() for name, tensor in record.tensors.items()}
     header = json.dumps({"format": kind.name, "version": kind.version, **record.notes})
     metadata = {_KEY: f"{checksum(tensors, header)} {header}"}
@@ -71,7 +73,7 @@ def write_safetensors(
         raise PreferError(f"cannot write {path}: {first_line(error)}") from error
 
 
-def read_record(path: PathLike, kind: Format) -> Record:
+def read_record(path: PathLike, kind: Format) -> TensorRecord:
     """What `write_record` wrote, in memory of its own. Anything else is refused."""
     if not Path(path).is_file():
         raise PreferError(f"cannot read {path}: there is no such file")
@@ -91,7 +93,7 @@ def read_record(path: PathLike, kind: Format) -> Record:
         ) from error
     if checksum(tensors, header) != expected:
         raise PreferError(f"{path} is damaged: its checksum does not match")
-    return Record(tensors, notes)
+    return TensorRecord(tensors, notes)
 
 
 def _parse_header(header: str, kind: Format, path: PathLike) -> dict[str, Any]:

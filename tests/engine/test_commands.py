@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 import prefer_fast as pf
 from prefer_fast.errors import is_out_of_memory
 from prefer_fast.runtime import checkpoints
-from prefer_fast.runtime.distributed import Team
+from prefer_fast.runtime.distributed import World
 from tests.engine.conftest import ANIMALS, many_labels, save_model, tiny_clip
 
 
@@ -213,7 +213,7 @@ def test_a_passing_lack_of_memory_is_not_a_pictures_result(run, saved, pictures,
 
 def test_a_second_run_on_one_output_is_refused_and_leaves_the_first_alone(run, saved, pictures):
     output = saved.with_name("out.csv")
-    with checkpoints.resume_folder(output, Team()) as folder:
+    with checkpoints.resume_folder(output, World()) as folder:
         (folder / "first.step").touch()
         result = run("classify", pictures, "--classifier", saved, "-o", output)
         assert (result.status, result.err) == (2, f"error: another run is writing {output}\n")

@@ -12,7 +12,7 @@ import torch
 
 import prefer_fast as pf
 from prefer_fast.runtime.devices import own_cores
-from prefer_fast.runtime.distributed import Team
+from prefer_fast.runtime.distributed import World
 from tests.engine.conftest import many_labels
 
 # Importing takes longer than the work, so each rank runs several commands.
@@ -97,12 +97,12 @@ def test_a_dead_rank_stops_the_job_and_the_next_run_resumes_it(run, model_folder
         "--device=cpu",
     ]
     # Started by hand, as on two machines, where no torchrun sees both ranks and stops them.
-    team = {"TORCHELASTIC_RUN_ID": "test", "WORLD_SIZE": "2", "OMP_NUM_THREADS": "1", **LOOPBACK}
-    team |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    world = {"TORCHELASTIC_RUN_ID": "test", "WORLD_SIZE": "2", "OMP_NUM_THREADS": "1", **LOOPBACK}
+    world |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     leader, victim = (
         subprocess.Popen(
             [sys.executable, "-c", KILLED_AFTER_A_STEP, *build],
-            env=os.environ | team | {"RANK": rank},
+            env=os.environ | world | {"RANK": rank},
             stderr=subprocess.PIPE,
             text=True,
         )
@@ -136,7 +136,7 @@ def test_each_rank_takes_its_own_gpu_unless_told_which(monkeypatch, asked, given
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     monkeypatch.setenv("LOCAL_RANK", "3")
-    assert str(Team(rank=11, size=16).device(asked)) == given
+    assert str(World(rank=11, size=16).device(asked)) == given
 
 
 @pytest.mark.parametrize(

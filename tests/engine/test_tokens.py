@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from prefer_fast import PreferError, Vocabulary
-from prefer_fast.encoders.class_prompts import Descriptions
+from prefer_fast.encoders.class_prompts import ClassPrompts
 from prefer_fast.encoders.tokens import PromptTokenizer
 from prefer_fast.prompts.templates import around_slots, as_templates
 
@@ -86,7 +86,7 @@ def test_the_next_chunk_is_tokenized_on_this_thread_once_this_ones_work_is_queue
     tower = encoder.text
     monkeypatch.setattr(tower, "tokenize_templates", noted("tokenize", tower.tokenize_templates))
     monkeypatch.setattr(type(tower), "__call__", noted("queue", type(tower).__call__))
-    chunks = Descriptions(Vocabulary(["a", "b"])).embed(encoder, [range(1), range(1, 2)])
+    chunks = ClassPrompts(Vocabulary(["a", "b"])).embed(encoder, [range(1), range(1, 2)])
     list(map(noted("use", id), chunks))
     order = ["tokenize", "queue", "tokenize", "use", "queue", "use"]
     assert events == [(event, threading.get_ident()) for event in order]

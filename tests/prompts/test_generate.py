@@ -194,7 +194,7 @@ def test_a_silent_server_is_asked_again_after_the_timeout(run, server):
 def test_the_openai_account_goes_to_no_other_server(run, server, monkeypatch, trusted, api_key):
     if not trusted:
         monkeypatch.delenv("OPENAI_BASE_URL")
-        monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: secret-1\nX-Team: secret-2")
+        monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: secret-1\nX-World: secret-2")
     account = ["OPENAI_API_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"]
     for name in account:
         monkeypatch.setenv(name, f"secret-{name}")

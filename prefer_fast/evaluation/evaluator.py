@@ -10,7 +10,7 @@ from torch import Tensor
 from prefer_fast import ops
 from prefer_fast.choices import WeightType
 from prefer_fast.encoders import Encoder
-from prefer_fast.encoders.class_prompts import Descriptions
+from prefer_fast.encoders.class_prompts import ClassPrompts
 from prefer_fast.evaluation.datasets import Dataset
 from prefer_fast.evaluation.settings import Settings
 from prefer_fast.ops.chunks import row_chunks
@@ -44,11 +44,11 @@ class Outcome(NamedTuple):
     kept: float  # percent of channels
 
 
-class Trial:
+class Evaluator:
     def __init__(
         self,
         dataset: Dataset,
-        descriptions: Descriptions,
+        class_prompts: ClassPrompts,
         encoder: Encoder,
         settings: Settings,
         usual_prompts: int | None = None,
@@ -62,16 +62,16 @@ class Trial:
         self.notes = list(self.dataset.labelling.notes)
         self._usual_prompts = usual_prompts
         self._groups: list[tuple[Tensor, Tensor]] = []
-        self._order = self._embed(descriptions)
+        self._order = self._embed(class_prompts)
         self._outcomes: dict[Variant, Outcome] = {}
 
-    def _embed(self, descriptions: Descriptions) -> Tensor:
+    def _embed(self, class_prompts: ClassPrompts) -> Tensor:
         """Fill `_groups`. Returns each class's row, [C], in those groups laid end to end."""
-        chunks, classes, cut_prompts = descriptions.chunks(self.encoder.device), [], 0
-        total = len(descriptions.vocabulary)
+        chunks, classes, cut_prompts = class_prompts.chunks(self.encoder.device), [], 0
+        total = len(class_prompts.vocabulary)
         with progress_bar("Encoding labels", total, self.settings.progress) as advance:
             for chunk, embedded in zip(
-                chunks, descriptions.embed(self.encoder, chunks), strict=True
+                chunks, class_prompts.embed(self.encoder, chunks), strict=True
             ):
                 positions = torch.arange(chunk.start, chunk.stop, device=self.encoder.device)
                 classes += [positions[group.rows] for group in embedded.groups]
