@@ -72,7 +72,26 @@ class Classifier:
         checkpoints: PathLike | None = None,
         distributed: bool = False,
     ) -> "Classifier":
-        """Encode the labels' prompts and select each class's channels. See docs/python-api.md."""
+        """Encode the labels' prompts and select each class's channels.
+
+        Args:
+            labels: Names, a mapping of id to name, or the `Path` of a label file.
+            model: An open_clip name, `hf-hub:REPO`, a folder, a loaded model or an `Encoder`.
+            method: `stable`, the `paper`'s recipe, or `ensemble` or `zero-shot` with no mask.
+            keep: Channels for each class, as a count (int) or a share (float). By default the
+                method decides.
+            elbow: How `paper` finds its cut.
+            score: Which terms `paper`'s score has.
+            templates: Sentences with `{}` for the label, or a file of them; 30 are built in.
+            prompts: Each label's own sentences instead, or a prompt file.
+            weights: The type that weights are stored in.
+            device: By default the model's own, or else CUDA where there is one.
+            precision: What the encoders compute in.
+            backend: `auto` is Triton on a GPU that it supports, and otherwise PyTorch.
+            progress: Whether to show a bar on a terminal.
+            checkpoints: A folder for finished steps, from which a killed build resumes.
+            distributed: True under torchrun, where every rank makes this call.
+        """
         rule, vocabulary = ops.Rule(method, keep, elbow, score), as_vocabulary(labels)
         choices.check_choice("weights", weights, choices.WeightType)
         class_prompts = ClassPrompts(vocabulary, templates, prompts, domains=method != "zero-shot")
@@ -96,7 +115,10 @@ class Classifier:
         precision: Precision = "auto",
         backend: Backend = "auto",
     ) -> "Classifier":
-        """`model` says where the file's model is now, if it has moved or has no name."""
+        """`model` says where the file's model is now, if it has moved or has no name.
+
+        `device`, `precision` and `backend` are as for `build`.
+        """
         return cls(file_format.load(path), model, device, precision, backend)
 
     def save(self, path: PathLike) -> None:

@@ -44,9 +44,7 @@ class Builder:
             world.agree("their labels or settings", content_hash([texts, self._settings()]))
         summaries, (mean, plain_mean) = self._summarise_share(class_prompts, chunks)
         if centre is None:
-            # The paper masks the embeddings as they are. For the unmasked methods a centre
-            # changes no logit, and leaves less for the stored type to round.
-            centre = torch.zeros_like(mean) if self.rule.method == "paper" else mean.clone()
+            centre = centre_for(self.rule, mean.clone())
         own = (self._pack(summaries.popleft(), centre) for _ in world.own_steps(chunks))
         parts, counts = zip(*world.in_order(own, len(chunks)), strict=True)
         return Contents(
@@ -132,8 +130,24 @@ class Builder:
         on_device = {name: tensor.to(self.encoder.device) for name, tensor in tensors.items()}
         summary = ops.Summary(on_device["embeddings"], on_device.get("evidence"))
         centre = centre.to(self.encoder.device)
-        stable_centre = centre if self.rule.method == "stable" else None
-        selection = ops.select(summary, self.rule, centre=stable_centre, backend=self.backend)
-        weights = selection.weights if self.rule.selects else selection.weights - centre
-        packed = ops.pack_weights(weights, dtype=self.dtype)
-        return packed.to("cpu"), selection.counts.to("cpu", torch.int16)
+        packed, counts = pack_classes(summary, self.rule, centre, self.dtype, self.backend)
+        return packed.to("cpu"), counts.to("cpu", torch.int16)
+
+
+def centre_for(rule: ops.Rule, mean: Tensor) -> Tensor:
+    """What is taken out of every class's weights, [F], given the mean of their embeddings.
+
+    The paper masks the embeddings as they are. For the unmasked methods a centre changes no logit,
+    and leaves less for the stored type to round.
+    """
+    return torch.zeros_like(mean) if rule.method == "paper" else mean
+
+
+def pack_classes(
+    summary: ops.Summary, rule: ops.Rule, centre: Tensor, dtype: torch.dtype, backend: Backend
+) -> tuple[ops.PackedWeights, Tensor]:
+    """These classes' weights as a classifier stores them, and their counts of channels [C]."""
+    stable_centre = centre if rule.method == "stable" else None
+    selection = ops.select(summary, rule, centre=stable_centre, backend=backend)
+    weights = selection.weights if rule.selects else selection.weights - centre
+    return ops.pack_weights(weights, dtype=dtype), selection.counts

@@ -8,22 +8,12 @@ import torch.nn.functional as nnf
 from open_clip.transformer import QuickGELU, ResidualAttentionBlock
 from torch import Tensor, nn
 
+from prefer_fast.ops import onednn
+
 Attend = Callable[[Tensor], Tensor]
 """Queries, keys and values [N, 3, heads, head width] -> what each token attends to [N, width]."""
 
 _QUICK_GELU_SLOPE = 1.702
-
-
-def uses_onednn(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether to call oneDNN directly, as torch.compile does.
-
-    It fuses activations into products, and in float32 on AMD it is twice as fast as torch's MKL.
-    """
-    if device.type != "cpu" or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
-        return False
-    if not torch.backends.mkldnn.is_available() or dtype == torch.float16:
-        return False
-    return dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 class Linear:
@@ -37,19 +27,16 @@ class Linear:
         dtype: torch.dtype,
         activation: Literal["none", "swish", "gelu"] = "none",
     ) -> None:
-        self.onednn = uses_onednn(device, dtype)
+        self.onednn = onednn.serves(device, dtype)
         self.activation = activation
         self.weight = weight.to(device, dtype).contiguous()
         self.bias = None if bias is None else bias.to(device, dtype)
         if self.onednn:
-            self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight, 2048)
+            self.weight = onednn.pack_linear(self.weight)
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.onednn:
-            algorithm = "none" if self.activation == "gelu" else ""
-            return torch.ops.mkldnn._linear_pointwise(
-                x, self.weight, self.bias, self.activation, [], algorithm
-            )
+            return onednn.linear(x, self.weight, self.bias, self.activation)
         x = nnf.linear(x, self.weight, self.bias)
         if self.activation == "swish":
             return nnf.silu(x, inplace=True)

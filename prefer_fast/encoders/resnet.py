@@ -10,8 +10,9 @@ import torch.nn.functional as nnf
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_weights
 
-from prefer_fast.encoders.blocks import Linear, uses_onednn
+from prefer_fast.encoders.blocks import Linear
 from prefer_fast.encoders.precision import INPUT_DTYPE
+from prefer_fast.ops import onednn
 
 
 class _Convolution:
@@ -21,10 +22,9 @@ class _Convolution:
         self, conv: Any, norm: Any, device: torch.device, dtype: torch.dtype, relu: bool = True
     ) -> None:
         self.stride, self.padding, self.relu = conv.stride, conv.padding, relu
-        self.onednn = uses_onednn(device, dtype)
-        self.packed: dict[torch.Size, Tensor] = {}
+        by_onednn = onednn.serves(device, dtype)
         weight, self.bias, self.norm = conv.weight, None, None
-        if self.onednn or dtype == torch.float32:
+        if by_onednn or dtype == torch.float32:
             statistics = norm.running_mean, norm.running_var, norm.eps
             weight, bias = fuse_conv_bn_weights(weight, None, *statistics, norm.weight, norm.bias)
             self.bias = bias.detach().to(device, dtype)
@@ -32,20 +32,18 @@ class _Convolution:
             # Folded weights lose accuracy in 16 bits, and a GPU takes a pass for the bias anyway.
             self.norm = copy.deepcopy(norm).to(device)
         self.weight = weight.detach().to(device, dtype, memory_format=torch.channels_last)
+        self.fused = None
+        if by_onednn:
+            self.fused = onednn.Convolution(
+                self.weight, self.bias, conv, "relu" if relu else "none"
+            )
 
     def __call__(self, x: Tensor) -> Tensor:
-        if not self.onednn:
-            x = nnf.conv2d(x, self.weight, self.bias, self.stride, self.padding)
-            x = x if self.norm is None else self.norm(x)
-            return x.relu_() if self.relu else x
-        onednn, geometry = torch.ops.mkldnn, (self.padding, self.stride, (1, 1), 1)
-        # The best layout for the weights depends on the size of the image.
-        if (size := x.shape[1:]) not in self.packed:
-            self.packed[size] = onednn._reorder_convolution_weight(self.weight, *geometry, x.shape)
-        activation = "relu" if self.relu else "none"
-        return onednn._convolution_pointwise(
-            x, self.packed[size], self.bias, *geometry, activation, [], ""
-        )
+        if self.fused:
+            return self.fused(x)
+        x = nnf.conv2d(x, self.weight, self.bias, self.stride, self.padding)
+        x = x if self.norm is None else self.norm(x)
+        return x.relu_() if self.relu else x
 
 
 class _Bottleneck:

@@ -11,9 +11,10 @@ from open_clip.modified_resnet import ModifiedResNet
 from open_clip.transformer import VisionTransformer
 from torch import Tensor, nn
 
-from prefer_fast.encoders.blocks import Linear, Norm, PooledTransformer, uses_onednn
+from prefer_fast.encoders.blocks import Linear, Norm, PooledTransformer
 from prefer_fast.encoders.precision import INPUT_DTYPE, autocast_to
 from prefer_fast.encoders.resnet import FoldedResNet
+from prefer_fast.ops import onednn
 
 
 class ClassTokenViT:
@@ -27,7 +28,7 @@ class ClassTokenViT:
         self.class_token = visual.class_embedding.to(device, INPUT_DTYPE)
         self.positions = visual.positional_embedding.to(device, INPUT_DTYPE)
         self.norm = Norm(visual.ln_pre, device, INPUT_DTYPE, residual_dtype)
-        by_products = dtype == torch.bfloat16 and uses_onednn(device, dtype)
+        by_products = dtype == torch.bfloat16 and onednn.serves(device, dtype)
         self.attend = _attend_by_products if by_products else _attend
         self.transformer = PooledTransformer(
             visual.transformer, visual.ln_post, visual.proj, device, dtype, residual_dtype

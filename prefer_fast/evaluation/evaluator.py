@@ -9,6 +9,8 @@ from torch import Tensor
 
 from prefer_fast import ops
 from prefer_fast.choices import WeightType
+from prefer_fast.classifier.build import centre_for, pack_classes
+from prefer_fast.classifier.head import Head
 from prefer_fast.encoders import Encoder
 from prefer_fast.encoders.class_prompts import ClassPrompts
 from prefer_fast.evaluation.datasets import Dataset
@@ -87,7 +89,10 @@ class Evaluator:
         """The most domain prompts that can be drawn for every class."""
         return min(domains.shape[1] for _, domains in self._groups)
 
-    def select(self, rule: ops.Rule, draw: tuple[int, int] | None = None) -> ops.Selection:
+    def select(self, rule: ops.Rule) -> ops.Selection:
+        return ops.select(self._summarise(rule, None), rule, backend=self.settings.backend)
+
+    def _summarise(self, rule: ops.Rule, draw: tuple[int, int] | None) -> ops.Summary:
         """A `draw` of (count, seed) takes that many of each class's prompts at random."""
         backend, parts = self.settings.backend, []
         for plain, domains in self._groups:
@@ -98,29 +103,27 @@ class Evaluator:
                 chosen = sorted(generator.permutation(domains.shape[1])[:count].tolist())
             parts.append(ops.summarise(plain, domains[:, chosen], rule, backend=backend))
         embeddings, evidence = zip(*parts, strict=True)
-        summary = ops.Summary(
+        return ops.Summary(
             torch.cat(embeddings)[self._order],
             torch.cat(evidence)[self._order] if rule.selects else None,
         )
-        return ops.select(summary, rule, backend=backend)
 
     def run(self, variant: Variant, draw: tuple[int, int] | None = None) -> Outcome:
         """How the classifier that `build` would make does on the images."""
         if draw:
-            return self._score(variant, self.select(variant.rule, draw))
+            return self._score(variant, draw)
         if variant not in self._outcomes:
-            self._outcomes[variant] = self._score(variant, self.select(variant.rule))
+            self._outcomes[variant] = self._score(variant, None)
         return self._outcomes[variant]
 
-    def _score(self, variant: Variant, selection: ops.Selection) -> Outcome:
-        weights, backend = selection.weights, self.settings.backend
-        if not variant.rule.selects:
-            weights = weights - weights.mean(0)  # as a build stores them, so they round alike
-        packed = ops.pack_weights(weights, dtype=getattr(torch, variant.weights))
+    def _score(self, variant: Variant, draw: tuple[int, int] | None) -> Outcome:
+        rule, dtype, backend = variant.rule, getattr(torch, variant.weights), self.settings.backend
+        summary = self._summarise(rule, draw)
+        centre = centre_for(rule, summary.embeddings.mean(0))
+        packed, counts = pack_classes(summary, rule, centre, dtype, backend)
+        head = Head(packed, centre, self.encoder.identity.scale, backend=backend)
         best = [
-            ops.masked_topk(
-                self.images[rows].to(packed.device), packed, k=5, backend=backend
-            ).indices
+            head(self.images[rows].to(packed.device), 5).indices
             for rows in row_chunks(len(self.images), packed.shape[1], packed.device)
         ]
         matches = (torch.cat(best).cpu() == self.labels[:, None]).numpy()
@@ -128,5 +131,5 @@ class Evaluator:
         return Outcome(
             top1=[matches[rows, 0] for rows in self.domains.values()],
             top5=[among_five[rows] for rows in self.domains.values()],
-            kept=100 * int(selection.counts.sum()) / selection.mask.numel(),
+            kept=100 * int(counts.sum()) / summary.embeddings.numel(),
         )

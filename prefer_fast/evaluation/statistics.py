@@ -23,12 +23,10 @@ def accuracy(hits: Sequence[np.ndarray]) -> Estimate:
     One domain gets Wilson's interval. Several are joined by adding the squared distances to
     their ends (Zou and Donner's MOVER), which stays sensible when a domain is at 100%.
     """
-    images = np.array([len(domain) for domain in hits])
-    shares = np.array([domain.mean() for domain in hits])
-    centres = (images * shares + _Z**2 / 2) / (images + _Z**2)
-    reaches = _Z * np.sqrt(images * shares * (1 - shares) + _Z**2 / 4) / (images + _Z**2)
-    below = np.linalg.norm(shares - (centres - reaches)) / len(hits)
-    above = np.linalg.norm(centres + reaches - shares) / len(hits)
+    tests = [stats.binomtest(int(domain.sum()), len(domain)) for domain in hits]
+    shares = np.array([test.statistic for test in tests])
+    lows, highs = np.array([test.proportion_ci(method="wilson") for test in tests]).T
+    below, above = (np.linalg.norm(ends - shares) / len(hits) for ends in (lows, highs))
     mean = shares.mean()
     return Estimate(
         *(100 * float(np.clip(end, 0, 1)) for end in (mean, mean - below, mean + above))

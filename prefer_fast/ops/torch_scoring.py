@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from prefer_fast.ops import onednn
 from prefer_fast.ops.accumulation import exact_products
 from prefer_fast.ops.chunks import chunk_elements, row_chunks, spans
 from prefer_fast.ops.ranking import TopK, empty_topk, merge_topk, topk_of_logits
@@ -17,12 +18,6 @@ Weights: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 Scorer: TypeAlias = Callable[[Tensor, Weights, float], Tensor]
 
 TILE_ROWS = 512
-
-# `torch.mm` goes to MKL, which leaves AVX-512 idle on AMD processors. oneDNN, which ships in the
-# same wheel and serves torch.compile through this operator, uses it and is twice as fast there.
-_ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(
-    torch.ops.mkldnn, "_linear_pointwise"
-)
 
 
 def count_classes(weights: Weights) -> int:
@@ -61,10 +56,10 @@ def _product(images: Tensor, matrix: Tensor) -> Tensor:
     """float32 [B, F] times the transpose of [n, F]. Neither route is lowered by autocast."""
     batch = images.shape[0]
     repays_set_up = (batch + 3) * matrix.numel() >= 1 << 21
-    with exact_products(images.device):
-        if repays_set_up and _ONEDNN and images.is_cpu and matrix.is_contiguous():
-            linear = torch.ops.mkldnn._linear_pointwise
-            return linear(images.contiguous(), matrix, None, "none", [], "")
+    device = images.device
+    with exact_products(device):
+        if repays_set_up and matrix.is_contiguous() and onednn.serves(device, matrix.dtype, False):
+            return onednn.linear(images.contiguous(), matrix)
         return torch.mm(images, matrix.t(), out=images.new_empty((batch, matrix.shape[0])))
 
 

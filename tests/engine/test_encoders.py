@@ -10,10 +10,10 @@ from PIL import Image
 from skimage import data
 
 import prefer_fast as pf
-from prefer_fast.encoders import blocks, resnet, vision
 from prefer_fast.encoders.naming import exact_name, source_of
 from prefer_fast.encoders.prefix_tree import TREE_SIZES, TreeSize, prefix_trees
 from prefer_fast.encoders.text import PaddedTextTower, TreeTextTower
+from prefer_fast.ops import onednn
 from tests.engine.conftest import save_model, tiny_clip
 
 LABELS = ["dog", "dog", "hot dog", "jack-o'-lantern!", "café", "猫", "R&amp;B", "very long " * 50]
@@ -75,14 +75,23 @@ def test_default_precision_keeps_float32s_answers(name, shared_data):
 
 
 @pytest.mark.parametrize(("name", "limit"), [("ViT-B-16", 0.002), ("RN50", 0.03)])
-def test_float16_barely_moves_the_embeddings_of_drawings(name, limit, monkeypatch):
-    monkeypatch.setattr(resnet, "uses_onednn", lambda *_: False)  # the operations that a GPU runs
+def test_float16_barely_moves_the_embeddings_of_drawings(name, limit, set_switch):
+    set_switch(torch.backends.mkldnn, "enabled", False)  # the operations that a GPU runs
     drawings = [Image.fromarray(data.horse()).convert("RGB"), data.logo()]
     exact, half = (
         pf.Encoder(name, precision=precision).embed_images(drawings).embeddings
         for precision in ("float32", "float16")
     )
     assert 0 < (half - exact).norm(dim=1).max() < limit
+
+
+def test_a_torch_without_onednns_private_operators_still_works(monkeypatch):
+    monkeypatch.setattr(torch.ops, "mkldnn", object())
+    monkeypatch.setattr(onednn, "_is_fast", onednn._is_fast.__wrapped__)
+    model = tiny_clip(vision={"layers": (1, 1, 1, 1), "width": 8})
+    preprocess = open_clip.image_transform(32, is_train=False)
+    encoder = pf.Encoder(model, precision="float32")
+    assert_matches(encoder, model, open_clip.SimpleTokenizer(), preprocess)
 
 
 def test_an_unfamiliar_tower_keeps_its_input_layer_in_float32():
@@ -95,7 +104,7 @@ def test_an_unfamiliar_tower_keeps_its_input_layer_in_float32():
     assert list(seen.values()) == [torch.float32, torch.float16]
 
 
-@pytest.mark.parametrize("onednn", [True, False])
+@pytest.mark.parametrize("by_onednn", [True, False])
 @pytest.mark.parametrize(
     ("changes", "tower"),
     [
@@ -107,10 +116,8 @@ def test_an_unfamiliar_tower_keeps_its_input_layer_in_float32():
         ({"text": {"ls_init_value": 0.5}, "vision": {"qk_norm": True}}, PaddedTextTower),
     ],
 )
-def test_each_kind_of_tower_gives_open_clips_embeddings(changes, tower, onednn, monkeypatch):
-    if not onednn:  # the operations that a GPU runs
-        for module in (blocks, resnet, vision):
-            monkeypatch.setattr(module, "uses_onednn", lambda *_: False)
+def test_each_kind_of_tower_gives_open_clips_embeddings(changes, tower, by_onednn, set_switch):
+    set_switch(torch.backends.mkldnn, "enabled", by_onednn)  # a GPU runs the other operations
     model = tiny_clip(**changes)
     preprocess = open_clip.image_transform(model.visual.image_size, is_train=False)
     for precision, tolerance in (("float32", 1e-5), ("float16", 3e-3), ("bfloat16", 3e-2)):

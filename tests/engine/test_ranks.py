@@ -148,3 +148,10 @@ def test_local_ranks_share_the_cores_that_they_may_use(monkeypatch, allowed, ran
     if ranks:
         monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
     assert own_cores() == share
+
+
+def test_ranks_that_were_given_different_labels_stop(encoder, monkeypatch):
+    monkeypatch.setattr("prefer_fast.classifier.api.join_world", lambda _: World(rank=0, size=2))
+    monkeypatch.setattr(World, "gather", lambda world, own: [own, "another rank's"])
+    with pytest.raises(pf.PreferError, match="the ranks differ in their labels"):
+        pf.Classifier.build(["dog", "cat"], encoder, distributed=True)

@@ -1,0 +1,72 @@
+"""When to call oneDNN directly, and the private operators that do it, as torch.compile does.
+
+It fuses activations into products. In float32 on AMD it is also twice as fast as MKL, to which
+`torch.mm` goes and which leaves AVX-512 idle there.
+"""
+
+from functools import cache
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+Activation = Literal["none", "relu", "swish", "gelu"]
+
+_OPERATORS = (
+    "_convolution_pointwise",
+    "_is_mkldnn_bf16_supported",
+    "_linear_pointwise",
+    "_reorder_convolution_weight",
+    "_reorder_linear_weight",
+)
+_USUAL_ROWS = 2048  # oneDNN lays packed weights out for a batch of about this size
+
+
+def serves(device: torch.device, dtype: torch.dtype, packed: bool = True) -> bool:
+    """Weights that are used only once, and so not `packed`, repay it only with AVX-512."""
+    return device.type == "cpu" and _is_fast(dtype, packed) and bool(torch.backends.mkldnn.enabled)
+
+
+@cache
+def _is_fast(dtype: torch.dtype, packed: bool) -> bool:
+    instructions = torch.backends.cpu.get_cpu_capability()
+    if instructions not in (("AVX2", "AVX512") if packed else ("AVX512",)):
+        return False
+    if not all(hasattr(torch.ops.mkldnn, name) for name in _OPERATORS):
+        return False
+    if dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return dtype == torch.float32
+
+
+def pack_linear(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none"
+) -> Tensor:
+    """[N, in] -> [N, out], by a contiguous or packed `weight` [out, in]."""
+    algorithm = "none" if activation == "gelu" else ""  # the exact GELU, not tanh's
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, activation, [], algorithm)
+
+
+class Convolution:
+    """A channels-last convolution, its bias and its activation as one operation."""
+
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, layer: torch.nn.Conv2d, activation: Activation
+    ) -> None:
+        self.weight, self.bias, self.activation = weight, bias, activation
+        self.geometry = layer.padding, layer.stride, layer.dilation, layer.groups
+        self.packed: dict[torch.Size, Tensor] = {}
+
+    def __call__(self, x: Tensor) -> Tensor:
+        operators = torch.ops.mkldnn
+        # The best layout for the weights depends on the size of the image.
+        if (size := x.shape[1:]) not in self.packed:
+            pack = operators._reorder_convolution_weight
+            self.packed[size] = pack(self.weight, *self.geometry, x.shape)
+        return operators._convolution_pointwise(
+            x, self.packed[size], self.bias, *self.geometry, self.activation, [], ""
+        )
