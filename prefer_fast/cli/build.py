@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from prefer_fast import choices
 from prefer_fast.cli import options
-from prefer_fast.cli.overwriting import protect_inputs
+from prefer_fast.cli.overwriting import CLASSIFIER, protect_inputs
 from prefer_fast.cli.running import under_torchrun
 
 
@@ -31,7 +31,7 @@ def build(
     """Build a classifier from a file of labels. Run it again to resume it."""
     from prefer_fast.labels import read_labels
 
-    protect_inputs(output, [labels, templates, prompts])
+    protect_inputs(output, [labels, templates, prompts], CLASSIFIER)
     vocabulary = read_labels(labels, name_column=name_column, id_column=id_column)
     budget = options.parse_keep(keep)
 

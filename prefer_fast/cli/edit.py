@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from prefer_fast.cli import options
-from prefer_fast.cli.overwriting import protect_inputs
+from prefer_fast.cli.overwriting import CLASSIFIER, protect_inputs
 from prefer_fast.errors import PreferError
 
 
@@ -29,7 +29,7 @@ def edit(
         raise PreferError("give at least one of --only, --remove and --add")
     if prompts and not add:
         raise PreferError("--prompts describes the labels of --add, which is missing")
-    protect_inputs(output, [only, remove, add, prompts])
+    protect_inputs(output, [only, remove, add, prompts], CLASSIFIER)
 
     from prefer_fast.classifier.api import Classifier, file_format
     from prefer_fast.labels.reading import read_keys, read_labels

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from prefer_fast import choices
 from prefer_fast.cli import options
-from prefer_fast.cli.overwriting import protect_inputs
+from prefer_fast.cli.overwriting import EMBEDDINGS, protect_inputs
 from prefer_fast.cli.running import exit_if_failed, under_torchrun
 
 
@@ -29,7 +29,7 @@ def embed(
     from prefer_fast.runtime.distributed import join_world
 
     embedding_files.check_suffix(output)
-    protect_inputs(output, images)
+    protect_inputs(output, images, EMBEDDINGS)
     paths = list(map(str, find_images(images)))
     world = join_world(under_torchrun())
     errors = {}

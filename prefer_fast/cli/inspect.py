@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from prefer_fast.cli.overwriting import protect_inputs
+from prefer_fast.cli.overwriting import PICTURE, protect_inputs
 from prefer_fast.cli.running import text_output
 from prefer_fast.errors import PreferError
 
@@ -30,7 +30,7 @@ def inspect(
     from prefer_fast.classifier.choosing import find_classes
     from prefer_fast.evaluation import inspection
 
-    protect_inputs(plot, [file], writes_picture=True)
+    protect_inputs(plot, [file], PICTURE)
     contents = file_format.load(file)
     positions = find_classes(contents.vocabulary, label) if label else [0] * bool(plot)
     if plot:

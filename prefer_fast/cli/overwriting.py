@@ -1,4 +1,4 @@
-"""What an output may not replace: this run's inputs, pictures and models."""
+"""What an output may not replace: this run's inputs, and costly files of another kind."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -6,39 +6,41 @@ from pathlib import Path
 
 from prefer_fast.errors import PreferError
 
+PICTURE, CLASSIFIER, EMBEDDINGS = "a picture", "a classifier", "a file of embeddings"
+_MODEL = "part of a model, or another program's tensors"
 _TORCH_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth")
 _ZIP_OR_PICKLE = (b"PK", b"\x80")
 
 
 def protect_inputs(
-    output: Path | None, inputs: Iterable[str | Path | None], writes_picture: bool = False
+    output: Path | None, inputs: Iterable[str | Path | None], writes: str | None = None
 ) -> None:
-    """Pictures and models are known by what they are, since an input may only imply them.
+    """Files are also known by their kind, since the inputs may only imply them.
 
     A classifier names its model, and `-o photos/*.jpg` takes the first photo out of the inputs.
     """
     if output is None or not output.is_file():
         return
-    from prefer_fast.images import IMAGE_SUFFIXES
-
-    if any(path and Path(path).exists() and output.samefile(path) for path in inputs):
-        what = "also an input"
-    elif not writes_picture and any(
-        path.suffix.lower() in IMAGE_SUFFIXES for path in (output, output.resolve())
-    ):
-        what = "a picture"
-    elif _is_part_of_a_model(output):
-        what = "part of a model, or another program's tensors"
-    else:
-        return
-    raise PreferError(f"{output} is {what}; choose another name for the output")
+    is_input = any(path and Path(path).exists() and output.samefile(path) for path in inputs)
+    if (kind := "also an input" if is_input else _kind_of(output)) not in (None, writes):
+        raise PreferError(f"{output} is {kind}; choose another name for the output")
 
 
-def _is_part_of_a_model(path: Path) -> bool:
+def _kind_of(path: Path) -> str | None:
     from safetensors import SafetensorError, safe_open
 
+    from prefer_fast.images import IMAGE_SUFFIXES
+
     with suppress(SafetensorError), safe_open(path, "numpy") as file:
-        return not {"prefer_fast", "notes"} & set(file.metadata() or {})
+        metadata = file.metadata() or {}
+        if "prefer_fast" in metadata:
+            return CLASSIFIER
+        return EMBEDDINGS if {"model", "notes"} <= set(metadata) else _MODEL
+    suffixes = {path.suffix.lower(), path.resolve().suffix.lower()}
+    if suffixes.intersection(IMAGE_SUFFIXES):
+        return PICTURE
+    if suffixes & {".npy", ".npz"}:
+        return EMBEDDINGS
     with path.open("rb") as stream:
-        is_checkpoint = stream.read(2).startswith(_ZIP_OR_PICKLE) and path.suffix in _TORCH_SUFFIXES
-    return is_checkpoint or path.name == "open_clip_config.json"
+        is_checkpoint = path.suffix in _TORCH_SUFFIXES and stream.read(2).startswith(_ZIP_OR_PICKLE)
+    return _MODEL if is_checkpoint or path.name == "open_clip_config.json" else None

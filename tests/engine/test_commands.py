@@ -124,6 +124,8 @@ def test_edit_keeps_removes_and_adds(run, saved, tmp_path):
         ("classify PICTURES --classifier SAVED -o link", "is a picture"),
         ("classify PICTURES --classifier SAVED -o out.json", "table, csv, jsonl, html"),
         ("build labels.txt -o model.safetensors", "part of a model"),
+        ("embed PICTURES -o SAVED", "is a classifier"),
+        ("build labels.txt -o two.npz", "is a file of embeddings"),
         ("build labels.txt -o model.pt", "part of a model"),
         ("embed PICTURES -o model.safetensors", "part of a model"),
         ("edit SAVED --only labels.txt -o model.safetensors", "part of a model"),

@@ -8,6 +8,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
+from skimage.data import chelsea
 
 import prefer_fast as pf
 from prefer_fast.classifier import file_format
@@ -61,6 +62,15 @@ def test_files_of_format_version_1_still_open(name, weights):
     assert (loaded.model.name, loaded.model.scale) == ("ViT-B-16-quickgelu/openai", 100.0)
     assert loaded.contents.templates == ["a sketch of a {}"]
     assert torch.equal(loaded.matrix().cpu(), torch.tensor(weights).T + 0.125)
+
+
+def test_a_file_of_format_version_2_still_knows_its_model():
+    """So the hashes of a tower may never change their recipe."""
+    loaded = pf.Classifier.load(Path(__file__).parent / "version2" / "rn50.safetensors")
+    assert (loaded.labels, loaded.ids) == (["cat", "café"], ["a", "b"])
+    assert loaded.encoder.full_identity.image == loaded.model.image
+    assert loaded.encoder.full_identity.text == loaded.model.text
+    assert loaded.predict(chelsea(), k=1).labels == [["cat"]]
 
 
 @quick
