@@ -68,14 +68,18 @@ def resume_folder(output: PathLike | None, world: World) -> Iterator[Path | None
     target = Path(output).resolve()
     folder = target.with_name(f"{target.name}.resume")
     folder.mkdir(exist_ok=True)
+    if not world.is_main:
+        yield folder
+        world.gather(None)  # rank 0 clears the steps only when every rank is done with them
+        return
     with ExitStack() as held:
-        if world.is_main and sys.platform != "win32":  # Windows cannot open a folder
+        if sys.platform != "win32":  # Windows cannot open a folder
             descriptor = os.open(folder, os.O_RDONLY)
             held.callback(os.close, descriptor)
             lock(descriptor, output)
         try:
             yield folder
-            world.gather(None)  # no rank clears its steps before rank 0 has written the output
+            world.gather(None)
             for pattern in ("*.step", ".*.draft*", ".tmp*"):
                 for path in list(folder.glob(pattern)):
                     path.unlink(missing_ok=True)

@@ -242,7 +242,8 @@ def test_checkpoints_do_not_outlive_a_change_of_tokenizer(tmp_path):
     labels = [label.upper() for label in many_labels(300)]
     pf.Classifier.build(labels, tiny_clip(), templates=["a {}"] * 30, checkpoints=tmp_path)
     steps = len(list(tmp_path.iterdir()))
-    cased = pf.Encoder(tiny_clip(), tokenizer=open_clip.SimpleTokenizer(clean="whitespace"))
+    tokenizer = open_clip.SimpleTokenizer(clean="whitespace")
+    cased = pf.Encoder(tiny_clip(), tokenizer=tokenizer, device="cpu")
     pf.Classifier.build(labels, cased, templates=["a {}"] * 30, checkpoints=tmp_path)
     assert len(list(tmp_path.iterdir())) == 2 * steps
 

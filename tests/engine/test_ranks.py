@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import prefer_fast as pf
+from prefer_fast.runtime.checkpoints import resume_folder
 from prefer_fast.runtime.devices import own_cores
 from prefer_fast.runtime.distributed import World
 from tests.engine.conftest import many_labels
@@ -155,3 +156,12 @@ def test_ranks_that_were_given_different_labels_stop(encoder, monkeypatch):
     monkeypatch.setattr(World, "gather", lambda world, own: [own, "another rank's"])
     with pytest.raises(pf.PreferError, match="the ranks differ in their labels"):
         pf.Classifier.build(["dog", "cat"], encoder, distributed=True)
+
+
+def test_only_rank_0_clears_the_steps(tmp_path, monkeypatch):
+    """A rank that removed the folder would pull it from under one that is still listing it."""
+    monkeypatch.setattr(World, "gather", lambda world, own: [own, own])
+    for rank in (1, 0):
+        with resume_folder(tmp_path / "out", World(rank, size=2)) as folder:
+            (folder / "a.step").touch()
+        assert folder.exists() == (rank == 1)
