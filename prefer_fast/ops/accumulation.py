@@ -5,9 +5,12 @@ are global, so each is changed just while some thread needs it, and then put bac
 """
 
 import threading
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+
+_NOTHING = nullcontext()
 
 
 class _Switch:
@@ -15,12 +18,17 @@ class _Switch:
         self.owner, self.name, self.exact = owner, name, exact
         self.users = 0
         self.displaced: object = None
+        self.ever_changed = False
+
+    def is_needed(self) -> bool:
+        # In this order, an exact value cannot be one that another thread is about to put back.
+        return getattr(self.owner, self.name) not in (self.exact, "none") or self.ever_changed
 
     def hold(self) -> None:
         self.users += 1
         value = getattr(self.owner, self.name)
         if value not in (self.exact, "none"):
-            self.displaced = value
+            self.displaced, self.ever_changed = value, True
             setattr(self.owner, self.name, self.exact)
 
     def release(self) -> None:
@@ -40,6 +48,10 @@ class _Switches:
 
     def __init__(self, *switches: _Switch) -> None:
         self._switches, self._lock = switches, threading.Lock()
+
+    def if_needed(self) -> AbstractContextManager[None]:
+        """Taking the lock would add a tenth to the time of a small product."""
+        return self if any(map(_Switch.is_needed, self._switches)) else _NOTHING
 
     def __enter__(self) -> None:
         with self._lock:
@@ -70,14 +82,16 @@ _PRODUCTS = {
     ),
 }
 _CONVOLUTIONS = {"cpu": _ieee(_backends.mkldnn.conv), "cuda": _ieee(_backends.cudnn.conv)}
-_NO_SWITCHES = _Switches()
 
 
-def exact_products(device: torch.device, dtype: torch.dtype = torch.float32) -> _Switches:
+def exact_products(
+    device: torch.device, dtype: torch.dtype = torch.float32
+) -> AbstractContextManager[None]:
     """A context in which matrix products of this type round neither operands nor partial sums."""
-    return _PRODUCTS.get((device.type, dtype), _NO_SWITCHES)
+    switches = _PRODUCTS.get((device.type, dtype))
+    return switches.if_needed() if switches else _NOTHING
 
 
-def exact_convolutions(device: torch.device) -> _Switches:
+def exact_convolutions(device: torch.device) -> AbstractContextManager[None]:
     """The same for float32 convolutions."""
-    return _CONVOLUTIONS[device.type]
+    return _CONVOLUTIONS[device.type].if_needed()

@@ -1,5 +1,7 @@
 """torch's global precision switches are held only while needed, and left as they were."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -13,10 +15,16 @@ CUDA, CUBLAS = torch.device("cuda"), torch.backends.cuda.matmul
 @pytest.mark.parametrize(
     ("context", "owner", "name", "loose", "exact"),
     [
-        (exact_convolutions(CUDA), torch.backends.cudnn.conv, "fp32_precision", "tf32", "ieee"),
-        (exact_products(CUDA), CUBLAS, "fp32_precision", "tf32", "ieee"),
+        (
+            partial(exact_convolutions, CUDA),
+            torch.backends.cudnn.conv,
+            "fp32_precision",
+            "tf32",
+            "ieee",
+        ),
+        (partial(exact_products, CUDA), CUBLAS, "fp32_precision", "tf32", "ieee"),
         *(
-            (exact_products(CUDA, dtype), CUBLAS, name, True, False)
+            (partial(exact_products, CUDA, dtype), CUBLAS, name, True, False)
             for dtype, name in [
                 (torch.float16, "allow_fp16_reduced_precision_reduction"),
                 (torch.float16, "allow_fp16_accumulation"),
@@ -29,8 +37,8 @@ def test_a_switch_goes_back_when_its_last_user_leaves_even_by_an_error(
     set_switch, context, owner, name, loose, exact
 ):
     def fail_inside():
-        with context:
-            with context:
+        with context():
+            with context():
                 pass
             raise LookupError(getattr(owner, name))
 
