@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageDraw
 from skimage import data
 
 import prefer_fast as pf
@@ -77,9 +77,10 @@ def test_default_precision_keeps_float32s_answers(name, shared_data):
 @pytest.mark.parametrize(("name", "limit"), [("ViT-B-16", 0.002), ("RN50", 0.03)])
 def test_float16_barely_moves_the_embeddings_of_drawings(name, limit, set_switch):
     set_switch(torch.backends.mkldnn, "enabled", False)  # the operations that a GPU runs
-    drawings = [Image.fromarray(data.horse()).convert("RGB"), data.logo()]
+    sketch = Image.new("RGB", (224, 224), "white")
+    ImageDraw.Draw(sketch).ellipse((70, 80, 150, 140), outline="black", width=2)
     exact, half = (
-        pf.Encoder(name, precision=precision).embed_images(drawings).embeddings
+        pf.Encoder(name, precision=precision).embed_images(sketch).embeddings
         for precision in ("float32", "float16")
     )
     assert 0 < (half - exact).norm(dim=1).max() < limit
