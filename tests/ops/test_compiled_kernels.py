@@ -1,6 +1,7 @@
 """What the real compiler makes of the kernels for an A100 and an H100. Needs no GPU."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -9,14 +10,25 @@ from tests.simulator import needs_compiler, run_simulated
 pytest.importorskip("triton")
 pytestmark = needs_compiler
 
+REPORTER = "tests.ops.compile_report"
 # Of one SM. The system keeps 1 KiB of it for each program.
 SHARED_BYTES = {80: 164 * 1024, 90: 228 * 1024}
 
 
-@pytest.fixture(scope="module", params=[80, 90], ids=["sm_80", "sm_90"])
-def report(request):
+@pytest.fixture(scope="module")
+def reports():
+    """Both at once, since compiling takes minutes."""
+    with ThreadPoolExecutor() as pool:
+        return {
+            capability: pool.submit(run_simulated, f"sm_{capability}", "-m", REPORTER)
+            for capability in SHARED_BYTES
+        }
+
+
+@pytest.fixture(params=SHARED_BYTES, ids="sm_{}".format)
+def report(request, reports):
     """Loading refuses a kernel with too much shared memory, so the report would not be made."""
-    printed = run_simulated(f"sm_{request.param}", "-m", "tests.ops.compile_report")
+    printed = reports[request.param].result()
     return {"capability": request.param, **json.loads(printed.splitlines()[-1])}
 
 
