@@ -14,6 +14,7 @@ from prefer_fast.choices import Backend, Precision
 from prefer_fast.classifier import file_format, state
 from prefer_fast.classifier.build import Builder
 from prefer_fast.classifier.choosing import Classes, find_classes
+from prefer_fast.classifier.class_sources import EncodedPrompts
 from prefer_fast.classifier.head import Head
 from prefer_fast.classifier.prediction import Prediction
 from prefer_fast.encoders import Encoder, ModelIdentity, ModelSource
@@ -101,9 +102,10 @@ class Classifier:
         encoder = _as_encoder(model, device, precision)
         if world.is_main:
             report_repeats(vocabulary)
-        dtype = getattr(torch, weights)
-        builder = Builder(encoder, rule, dtype, backend, world, progress, checkpoints)
-        return cls(builder.build(class_prompts), encoder, device, precision, backend)
+            class_prompts.report(encoder, is_whole=True)
+        source, dtype = EncodedPrompts(class_prompts, encoder), getattr(torch, weights)
+        builder = Builder(source, rule, dtype, backend, world, progress, checkpoints)
+        return cls(builder.build(), encoder, device, precision, backend)
 
     @classmethod
     def load(
@@ -226,7 +228,7 @@ class Classifier:
     ) -> "Classifier":
         """A classifier with more classes. The centre stays, so no existing logit changes."""
         old, added = self.contents, as_vocabulary(labels)
-        vocabulary = state.joined_vocabulary(old.vocabulary, added)
+        vocabulary = old.vocabulary.joined(added)
         if old.templates is None and prompts is None:
             raise PreferError(
                 "this classifier was built from prompts; the new labels need some too"
@@ -235,10 +237,12 @@ class Classifier:
         class_prompts = ClassPrompts(added, templates, prompts, domains=self.method != "zero-shot")
         self._check_model(self.encoder.full_identity)
         report_repeats(vocabulary)
+        class_prompts.report(self.encoder, is_whole=False)
+        source = EncodedPrompts(class_prompts, self.encoder)
         builder = Builder(
-            self.encoder, old.rule, old.weights.dtype, self.backend, World(), progress, checkpoints
+            source, old.rule, old.weights.dtype, self.backend, World(), progress, checkpoints
         )
-        return self._with(state.join(old, builder.build(class_prompts, old.centre), vocabulary))
+        return self._with(state.join(old, builder.build(old), vocabulary))
 
     def subset(self, classes: Classes) -> "Classifier":
         """A classifier of these classes alone, by name, id, position or mask, in this order."""

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from prefer_fast import ops
 from prefer_fast.choices import Backend
+from prefer_fast.classifier.class_sources import ClassSource
 from prefer_fast.classifier.state import Contents
-from prefer_fast.encoders import Encoder
-from prefer_fast.encoders.class_prompts import ClassPrompts
 from prefer_fast.runtime.checkpoints import replay
 from prefer_fast.runtime.distributed import World
 from prefer_fast.runtime.files import PathLike
@@ -24,7 +23,7 @@ log = logging.getLogger("prefer_fast")
 
 @dataclass(frozen=True)
 class Builder:
-    encoder: Encoder
+    source: ClassSource
     rule: ops.Rule
     dtype: torch.dtype
     backend: Backend
@@ -32,26 +31,22 @@ class Builder:
     progress: bool
     checkpoints: PathLike | None
 
-    def build(self, class_prompts: ClassPrompts, centre: Tensor | None = None) -> Contents:
-        """A given `centre` [F] replaces the mean of these classes."""
-        world, vocabulary = self.world, class_prompts.vocabulary
-        self.rule.budget(self.encoder.identity.channels)
-        chunks = class_prompts.chunks(self.encoder.device)
-        if world.is_main:
-            class_prompts.report(self.encoder, is_whole=centre is None)
+    def build(self, base: Contents | None = None) -> Contents:
+        """Classes that will join a `base` classifier take its centre, and not their own mean."""
+        world, source, chunks = self.world, self.source, self.source.chunks
+        self.rule.budget(source.model.channels)
         if world.size > 1:
-            texts = vocabulary.names, class_prompts.templates, class_prompts.sentences
-            world.agree("their labels or settings", content_hash([texts, self._settings()]))
-        summaries, (mean, plain_mean) = self._summarise_share(class_prompts, chunks)
-        if centre is None:
-            centre = centre_for(self.rule, mean.clone())
+            steps = [content_hash(self._inputs(chunk)) for chunk in chunks]
+            world.agree("their labels or settings", content_hash(steps))
+        summaries, (mean, plain_mean) = self._summarise_share()
+        centre = centre_for(self.rule, mean.clone()) if base is None else base.centre
         own = (self._pack(summaries.popleft(), centre) for _ in world.own_steps(chunks))
         parts, counts = zip(*world.in_order(own, len(chunks)), strict=True)
         return Contents(
-            vocabulary=vocabulary,
-            model=self.encoder.full_identity,
+            vocabulary=source.vocabulary,
+            model=source.model,
             rule=self.rule,
-            templates=class_prompts.templates,
+            templates=source.templates,
             weights=ops.PackedWeights.cat(parts),
             counts=torch.cat(counts),
             centre=centre,
@@ -59,38 +54,32 @@ class Builder:
         )
 
     def _needs_calibration(self) -> bool:
-        is_sigmoid = self.encoder.identity.bias is not None
+        is_sigmoid = self.source.model.bias is not None
         return is_sigmoid and self.rule.method in ("stable", "ensemble")
 
-    def _settings(self) -> list[object]:
-        return [
-            self.encoder.digest,
-            repr(self.encoder.full_identity.text),
-            asdict(self.rule),
-            str(self.dtype),
-        ]
+    def _inputs(self, chunk: range) -> list[object]:
+        return [asdict(self.rule), str(self.dtype), self.source.inputs(chunk)]
 
-    def _summarise_share(
-        self, class_prompts: ClassPrompts, chunks: list[range]
-    ) -> tuple[deque[dict[str, Tensor]], Tensor]:
+    def _summarise_share(self) -> tuple[deque[dict[str, Tensor]], Tensor]:
         """This rank's summaries, kept on the host, and two means [2, F] of all classes.
 
         The first is of the summaries' embeddings, and the second of the plain prompts'.
         """
         summaries: deque[dict[str, Tensor]] = deque()
+        chunks = self.source.chunks
 
         def totals() -> Iterator[tuple[Tensor, int]]:
             for tensors, notes in replay(
                 self.world.own_steps(chunks),
-                lambda missing: self._summarise(class_prompts, missing),
-                lambda chunk: [self._settings(), class_prompts.content(chunk)],
+                self._summarise,
+                self._inputs,
                 self.checkpoints if len(chunks) > 1 else None,
             ):
                 summaries.append(tensors)
                 yield tensors["total"], notes["cut_prompts"]
 
-        classes, cut_prompts = len(class_prompts.vocabulary), 0
-        total = torch.zeros(2, self.encoder.identity.channels, dtype=torch.float64, device="cpu")
+        classes, cut_prompts = len(self.source.vocabulary), 0
+        total = torch.zeros(2, self.source.model.channels, dtype=torch.float64, device="cpu")
         with progress_bar(
             "Encoding labels", classes, self.progress and self.world.is_main
         ) as advance:
@@ -106,10 +95,8 @@ class Builder:
             )
         return summaries, (total / classes).float()
 
-    def _summarise(
-        self, class_prompts: ClassPrompts, chunks: Sequence[range]
-    ) -> Iterator[TensorRecord]:
-        for chunk, embedded in zip(chunks, class_prompts.embed(self.encoder, chunks), strict=True):
+    def _summarise(self, chunks: Sequence[range]) -> Iterator[TensorRecord]:
+        for chunk, embedded in zip(chunks, self.source.embed(chunks), strict=True):
             tensors: dict[str, Tensor] = {}
             for rows, plain, domains in embedded.groups:
                 summary = ops.summarise(plain, domains, self.rule, backend=self.backend)
@@ -127,9 +114,9 @@ class Builder:
             yield TensorRecord(on_host, {"cut_prompts": embedded.cut_prompts})
 
     def _pack(self, tensors: dict[str, Tensor], centre: Tensor) -> tuple[ops.PackedWeights, Tensor]:
-        on_device = {name: tensor.to(self.encoder.device) for name, tensor in tensors.items()}
+        on_device = {name: tensor.to(self.source.device) for name, tensor in tensors.items()}
         summary = ops.Summary(on_device["embeddings"], on_device.get("evidence"))
-        centre = centre.to(self.encoder.device)
+        centre = centre.to(self.source.device)
         packed, counts = pack_classes(summary, self.rule, centre, self.dtype, self.backend)
         return packed.to("cpu"), counts.to("cpu", torch.int16)
 

@@ -40,7 +40,7 @@ def to_record(contents: Contents) -> TensorRecord:
     tensors |= {"counts": contents.counts, "centre": contents.centre}
     if contents.plain_centre is not None:
         tensors["plain_centre"] = contents.plain_centre
-    tensors["labels"] = json_tensor({"names": vocabulary.names, "ids": vocabulary.ids})
+    tensors["labels"] = json_tensor(vocabulary.to_json())
     model, rule = asdict(contents.model), asdict(contents.rule)
     return TensorRecord(tensors, {"model": model, "rule": rule, "templates": contents.templates})
 

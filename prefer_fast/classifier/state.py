@@ -51,19 +51,10 @@ class Contents:
 def take(contents: Contents, positions: list[int]) -> Contents:
     if not positions:
         raise PreferError("that would leave no labels")
-    names, ids = contents.vocabulary.names, contents.vocabulary.ids
-    vocabulary = Vocabulary([names[at] for at in positions], ids and [ids[at] for at in positions])
+    vocabulary = contents.vocabulary.take(positions)
     rows = torch.tensor(positions, device="cpu")
     weights, counts = contents.weights.rows(rows), contents.counts[rows]
     return replace(contents, vocabulary=vocabulary, weights=weights, counts=counts)
-
-
-def joined_vocabulary(old: Vocabulary, new: Vocabulary) -> Vocabulary:
-    if old.ids and new.ids:
-        return Vocabulary(old.names + new.names, old.ids + new.ids)
-    if old.ids or new.ids:
-        raise PreferError("either the classifier and the new labels both have ids, or neither does")
-    return Vocabulary(old.names + new.names)
 
 
 def join(old: Contents, new: Contents, vocabulary: Vocabulary) -> Contents:

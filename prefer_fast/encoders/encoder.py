@@ -120,6 +120,14 @@ class Encoder:
         tower = getattr(self._model, "text", self._model)
         return 0 < (getattr(tower, "vocab_size", None) or 0) < 60_000
 
+    @property
+    def image_projection(self) -> Tensor | None:
+        """The image tower's last linear map [width, F], with its norm's gain folded in."""
+        visual = self._model.visual
+        if isinstance(getattr(visual, "proj", None), Tensor):
+            return visual.proj * visual.ln_post.weight[:, None]
+        return visual.attnpool.c_proj.weight.T if hasattr(visual, "attnpool") else None
+
     @cached_property
     def text(self) -> "TextTower":
         from prefer_fast.encoders.text import text_tower

@@ -60,6 +60,23 @@ class Vocabulary:
     def __len__(self) -> int:
         return len(self.names)
 
+    def to_json(self) -> dict[str, Any]:
+        """The keyword arguments that make this vocabulary again."""
+        return {"names": self.names, "ids": self.ids}
+
+    def take(self, positions: list[int]) -> "Vocabulary":
+        names, ids = self.names, self.ids
+        return Vocabulary([names[at] for at in positions], ids and [ids[at] for at in positions])
+
+    def joined(self, new: "Vocabulary") -> "Vocabulary":
+        if self.ids and new.ids:
+            return Vocabulary(self.names + new.names, self.ids + new.ids)
+        if self.ids or new.ids:
+            raise PreferError(
+                "either the classifier and the new labels both have ids, or neither does"
+            )
+        return Vocabulary(self.names + new.names)
+
 
 def check_count(labels: int) -> None:
     if labels > limits.MAX_LABELS:
