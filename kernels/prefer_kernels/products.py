@@ -28,6 +28,26 @@ def tile_origin(batch: tl.tensor, BLOCK_M: tl.constexpr) -> tuple[tl.tensor, tl.
 
 
 @triton.jit
+def deal_columns(BLOCK_N: tl.constexpr, CELL: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
+    """Which of a tile's classes each column takes, so that one thread holds a whole cell.
+
+    A tensor core leaves each thread a RUN of two in every eight columns, so the classes are dealt
+    out in pairs, and reducing a cell needs no shuffle. With 4 cells of 16:
+
+        column   0  1   2  3   4  5   6  7   8  9  10 11 ...
+        class    0  1  16 17  32 33  48 49   2  3  18 19 ...
+        thread   0  0   1  1   2  2   3  3   0  0   1  1 ...
+
+    A row of logits then has the shape [CELL / RUN, cells, RUN].
+    """
+    CELLS: tl.constexpr = BLOCK_N // CELL
+    column = tl.arange(0, BLOCK_N)
+    if RUN < CELL:
+        column = column // RUN % CELLS * CELL + column // (RUN * CELLS) * RUN + column % RUN
+    return column
+
+
+@triton.jit
 def tile_logits(
     images_ptr: tl.tensor,
     weights: tl.tuple,

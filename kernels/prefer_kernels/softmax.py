@@ -19,12 +19,13 @@ def relative_weight(logits: tl.tensor, peak: tl.tensor, scale: tl.tensor) -> tl.
 
 
 @triton.jit
-def combine_partials(
-    peaks: tl.tensor, totals: tl.tensor, scale: tl.tensor
+def absorb_partials(
+    peak: tl.tensor, total: tl.tensor, peaks: tl.tensor, totals: tl.tensor, scale: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """One peak and total, [R, 1], from those along each row of [R, N]."""
-    peak = tl.max(peaks, 1, keep_dims=True)
-    return peak, tl.sum(totals * relative_weight(peaks, peak, scale), 1, keep_dims=True)
+    """Update a peak and its total, [R, 1], with more of them along each row of [R, N]."""
+    raised = tl.maximum(peak, tl.max(peaks, 1, keep_dims=True))
+    more = tl.sum(totals * relative_weight(peaks, raised, scale), 1, keep_dims=True)
+    return raised, total * relative_weight(peak, raised, scale) + more
 
 
 @triton.jit

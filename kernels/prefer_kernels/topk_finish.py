@@ -15,7 +15,7 @@ import triton.language as tl
 
 from prefer_kernels.ordering import NO_KEY, absorb, key_index, make_keys
 from prefer_kernels.products import tile_logits
-from prefer_kernels.softmax import LOWEST, combine_partials, relative_weight, store_answer
+from prefer_kernels.softmax import LOWEST, absorb_partials, store_answer
 
 
 @triton.jit(do_not_specialize=["k"])
@@ -138,14 +138,8 @@ def _softmax_total(
     start = 0
     while start < tiles:
         tile = start + tl.arange(0, RANKED)[None, :]
-        more_peak, more_total = combine_partials(
-            tl.load(peaks_ptr + tile, tile < tiles, LOWEST),
-            tl.load(totals_ptr + tile, tile < tiles, 0.0),
-            scale,
-        )
-        raised = tl.maximum(peak, more_peak)
-        total *= relative_weight(peak, raised, scale)
-        total += more_total * relative_weight(more_peak, raised, scale)
-        peak = raised
+        peaks = tl.load(peaks_ptr + tile, tile < tiles, LOWEST)
+        totals = tl.load(totals_ptr + tile, tile < tiles, 0.0)
+        peak, total = absorb_partials(peak, total, peaks, totals, scale)
         start += RANKED
     return total

@@ -7,7 +7,7 @@ themselves if STORE_LOGITS, then each tile's softmax peak, and each tile's total
 import triton
 import triton.language as tl
 
-from prefer_kernels.products import tile_logits, tile_origin
+from prefer_kernels.products import deal_columns, tile_logits, tile_origin
 from prefer_kernels.softmax import relative_weight
 
 # Consecutive classes that one thread holds. A group is one cell or two.
@@ -39,18 +39,9 @@ def scan_kernel(
 ) -> None:
     GROUPS: tl.constexpr = BLOCK_N // GROUP
     CELLS: tl.constexpr = BLOCK_N // CELL
-    # A tensor core leaves each thread two of every eight columns. Dealing the classes out to the
-    # columns in pairs puts a cell in one thread, whose maximum then needs no shuffle. With 4 cells:
-    #     column   0  1   2  3   4  5   6  7   8  9  10 11 ...
-    #     class    0  1  16 17  32 33  48 49   2  3  18 19 ...
-    #     thread   0  0   1  1   2  2   3  3   0  0   1  1 ...
     RUN: tl.constexpr = 2 if indices_ptr is None else CELL
-    dealt = tl.arange(0, BLOCK_N)
-    if RUN < CELL:
-        dealt = dealt // RUN % CELLS * CELL + dealt // (RUN * CELLS) * RUN + dealt % RUN
-
     first_row, tile = tile_origin(batch, BLOCK_M)
-    columns = tile * BLOCK_N + dealt
+    columns = tile * BLOCK_N + deal_columns(BLOCK_N, CELL, RUN)
     weights = (values_ptr, indices_ptr, scales_ptr, mask_ptr)
     logits = tile_logits(
         images_ptr, weights, first_row, batch, columns, classes, F, SLOTS, BLOCK_M, BLOCK_K

@@ -7,7 +7,7 @@ from prefer_kernels.casts import at_run_time
 from prefer_kernels.images import measure, normalising
 from prefer_kernels.ordering import best_keys, make_keys
 from prefer_kernels.products import tile_logits
-from prefer_kernels.softmax import combine_partials, store_answer
+from prefer_kernels.softmax import LOWEST, absorb_partials, store_answer
 
 
 @triton.jit(do_not_specialize=["batch", "k"])
@@ -46,7 +46,7 @@ def small_kernel(
         images_ptr, weights, first_row, batch, columns, classes, F, SLOTS, BLOCK_M, BLOCK_K, factors
     )
     real = columns[None, :] < classes
-    _, total = combine_partials(tl.where(real, logits, float("-inf")), 1.0, scale)
+    _, total = absorb_partials(LOWEST, 0.0, tl.where(real, logits, float("-inf")), 1.0, scale)
     best = best_keys(make_keys(logits, columns[None, :], real), k, K, True)
     outputs = (best_indices_ptr, best_logits_ptr, probabilities_ptr, normalisers_ptr)
     store_answer(outputs, rows, batch, best, total, centre_logits, k, scale, bias)

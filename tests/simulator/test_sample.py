@@ -12,6 +12,7 @@ SAMPLE = [
     "tests/simulator/test_simulator.py",
     "tests/engine/test_slim_host.py",
     "tests/engine/test_commands.py::test_build_then_classify_equals_the_python_api",
+    "tests/ops/test_groups.py::test_centre_bias_empty_groups_and_bad_rows",
     "tests/ops/test_head.py::test_the_head_matches_float64",
     "tests/ops/test_head.py::test_pytorch_only_allocates",
     "tests/ops/test_head.py::test_on_a_gpu_a_long_batch_takes_sparse_weights_as_dense",
