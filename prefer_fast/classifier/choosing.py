@@ -24,7 +24,7 @@ def find_classes(vocabulary: Vocabulary, classes: Classes) -> list[int]:
     if isinstance(classes, Vocabulary):
         if classes.ids and vocabulary.ids:
             return _by_id_and_name(vocabulary, classes.ids, classes.names)
-        keys = classes.names
+        keys = classes.paths() if vocabulary.parents else classes.names
     elif isinstance(classes, str):
         raise PreferError(f"give a list of classes, such as [{classes!r}], not one string")
     elif isinstance(classes, Iterable) and getattr(classes, "ndim", 1) == 1:
@@ -67,7 +67,8 @@ def _by_id_and_name(vocabulary: Vocabulary, ids: list[str], names: list[str]) ->
     _refuse_unknown([id_ for id_ in ids if id_ not in lookup.by_id], "class with the id")
     positions = [lookup.by_id[id_] for id_ in ids]
     for id_, name, position in zip(ids, names, positions, strict=True):
-        if name != vocabulary.names[position] and position not in lookup.loose(name):
+        is_exact = name in (vocabulary.names[position], vocabulary.path(position))
+        if not is_exact and position not in lookup.loose(name):
             raise PreferError(
                 f"the class with the id {quote(id_)} is {quote(vocabulary.names[position])}, not "
                 f"{quote(name)}; give only names, or only ids"

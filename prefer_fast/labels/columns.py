@@ -1,7 +1,7 @@
 """Which column of a table holds the names, and which the ids."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from prefer_fast import limits
@@ -28,6 +28,13 @@ _ID_HEADINGS = [
     re.compile(r"wnid|synset(id)?|mid|(class|label|category)?code|sku|key"),
     re.compile(r"(class|label|category)?(index|idx|number|num|no|nr)"),
 ]
+EXTRA_HEADINGS = {
+    "prompt": re.compile("prompt"),
+    "synonyms": re.compile("synonyms?"),
+    "parent": re.compile("parent(name|category)?|parents|supercategory"),
+    "parent_id": re.compile("parent(category)?(id|code)"),
+}
+_ANY_HEADING = [*_NAME_HEADINGS, *_ID_HEADINGS, *EXTRA_HEADINGS.values()]
 _OTHER_ID_HEADING = re.compile(r"(?!(?i:parent)).*([\W_](?i:id)|[a-z]I[dD])")  # tag_id, itemId
 _ID = re.compile(r"[^\s,;|\d]*\d[^\s,;|]*")  # 7, n01440764, /m/01g317, SKU-12
 _INTEGER = re.compile(r"-?\d{1,18}")
@@ -77,7 +84,7 @@ def are_integers(values: Iterable[str]) -> bool:
 def count_headings(cells: Sequence[str]) -> int:
     """How many cells are headings that we know; 0 for a row of data, such as `n07,label`."""
     filled = list(filter(None, cells))
-    patterns = _LONE_HEADINGS if len(filled) == 1 else _NAME_HEADINGS + _ID_HEADINGS
+    patterns = _LONE_HEADINGS if len(filled) == 1 else _ANY_HEADING
     known = sum(map(len, _ranked(filled, patterns)))
     return 0 if known == 1 and any(map(_ID.fullmatch, filled)) else known
 
@@ -89,7 +96,7 @@ def pick_by_heading(
     name_at, id_at = choice.positions(headings)
     ranks = _ranked(headings, _NAME_HEADINGS)
     # `label` and `class` head names, unless what is under them cannot be one.
-    coded = [at for rank in ranks[1:3] for at in rank if _are_codes(columns[at])]
+    coded = [at for rank in ranks[1:3] for at in rank if are_codes(columns[at])]
     if id_at is None:
         plain_ids = [at for rank in _ranked(headings, _ID_HEADINGS) for at in rank]
         id_at = next((at for at in plain_ids if at != name_at), None)
@@ -102,11 +109,20 @@ def pick_by_heading(
     return name_at, id_at
 
 
+def pick_extras(headings: Sequence[str], taken: Collection[int | None]) -> dict[str, int]:
+    """The position of each optional column that the table has."""
+    ranks = _ranked(headings, list(EXTRA_HEADINGS.values()))
+    free = [[at for at in rank if at not in taken] for rank in ranks]
+    return {key: rank[0] for key, rank in zip(EXTRA_HEADINGS, free, strict=True) if rank}
+
+
 def _name_column(
     headings: Sequence[str], columns: Sequence[Column], id_at: int | None, coded: list[int]
 ) -> int:
     filled = [at for at, column in enumerate(columns) if at != id_at and any(column)]
-    worded = [at for at in filled if not _are_codes(columns[at])]
+    extras = pick_extras(headings, ()).values()
+    filled = [at for at in filled if at not in extras] or filled
+    worded = [at for at in filled if not are_codes(columns[at])]
     ranks = _ranked(headings, _NAME_HEADINGS)
     # A category that repeats is a level above the classes, where another column tells them apart.
     variety = max((len(set(columns[at])) for at in worded), default=0)
@@ -123,7 +139,7 @@ def _name_column(
     return choices[0]
 
 
-def _are_codes(column: Column) -> bool:
+def are_codes(column: Column) -> bool:
     return are_integers(column) or all(map(CODE.fullmatch, column))
 
 

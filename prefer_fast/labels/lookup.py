@@ -5,20 +5,22 @@ from functools import cached_property
 
 from prefer_fast.errors import PreferError
 from prefer_fast.labels.cleaning import plain_name
-from prefer_fast.labels.vocabulary import Vocabulary, quote, quote_some
+from prefer_fast.labels.vocabulary import PATH_MARK, Vocabulary, quote, quote_some
 
 
 class ClassLookup:
-    """Finds positions for `keys`, each of them an id, a name, or a name spelled another way.
+    """Finds positions for `keys`, each of them an id, a name, a path, or a synonym.
 
     It sees all the keys first, because a whole list can settle what one key leaves open.
     """
 
     def __init__(self, vocabulary: Vocabulary, keys: Collection[str]) -> None:
-        self.names = vocabulary.names
+        self.vocabulary, self.names = vocabulary, vocabulary.names
         self.by_name = _positions_by(vocabulary.names)
         self.by_id = {id_: at for at, id_ in enumerate(vocabulary.ids or [])}
         keys = set(keys)
+        if vocabulary.parents and any(PATH_MARK in key for key in keys):
+            self.by_name |= _positions_by(vocabulary.paths())
         every_name = keys >= self.by_name.keys()
         every_id = bool(self.by_id) and keys >= self.by_id.keys()
         if every_name and not every_id:
@@ -44,6 +46,10 @@ class ClassLookup:
         """The classes with this name, whatever its case, underscores or Unicode form."""
         return self._by_plain_name.get(plain_name(key), [])
 
+    def by_synonym(self, key: str) -> list[int]:
+        """The classes that have this prompt or synonym, or this among a name's commas."""
+        return self._by_plain_synonym.get(plain_name(key), [])
+
     def find(self, key: str) -> list[int]:
         if found := self.exact(key):
             return found
@@ -55,6 +61,18 @@ class ClassLookup:
     @cached_property
     def _by_plain_name(self) -> dict[str, list[int]]:
         return _positions_by(map(plain_name, self.names))
+
+    @cached_property
+    def _by_plain_synonym(self) -> dict[str, list[int]]:
+        prompts, synonyms = self.vocabulary.prompts, self.vocabulary.synonyms
+        positions: dict[str, list[int]] = {}
+        for at, name in enumerate(self.names):
+            others = name.split(",") if "," in name else []
+            others += (prompts[at] or "",) if prompts else ()
+            others += synonyms[at] if synonyms else ()
+            for other in {plain_name(text.strip()) for text in others if text.strip()}:
+                positions.setdefault(other, []).append(at)
+        return positions
 
 
 def _counted_off(keys: set[str]) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """A vocabulary from a file, or from whatever Python object holds the labels."""
 
+import math
 import os
 import re
 from collections.abc import Iterable, Mapping, Set
@@ -15,11 +16,12 @@ from prefer_fast.labels.cleaning import is_comment
 from prefer_fast.labels.documents import in_index_order, load_json, load_yaml, parse_document
 from prefer_fast.labels.foreign import refuse_foreign
 from prefer_fast.labels.lines import parse_lines
+from prefer_fast.labels.structure import split_paths
 from prefer_fast.labels.tables import has_header, parse_table
-from prefer_fast.labels.vocabulary import Vocabulary, check_count, quote
+from prefer_fast.labels.vocabulary import Vocabulary, check_count, check_depth, quote
 from prefer_fast.runtime.files import PathLike, read_text
 
-Labels = Vocabulary | Iterable[str] | Mapping[Any, str] | os.PathLike[str]
+Labels = Vocabulary | Iterable[str | Mapping[str, Any]] | Mapping[Any, Any] | os.PathLike[str]
 
 _JSON_START = re.compile(r"""\s*(\[\s*("|[{\[]\s*["\d])|\{\s*"[^"\n]*"\s*:)""")
 _JSON_NAMES = re.compile(r'\s*\[\s*"')
@@ -41,7 +43,10 @@ def read_labels(
         )
     if all("{}" in name or "{c}" in name for name in vocabulary.names):
         raise PreferError(f"{path}: these are templates, not labels")
-    return vocabulary
+    try:
+        return split_paths(vocabulary)
+    except PreferError as error:
+        raise PreferError(f"{path}: {error}") from error
 
 
 def read_keys(
@@ -57,7 +62,7 @@ def read_keys(
 
 
 def as_vocabulary(labels: Labels) -> Vocabulary:
-    """A checked vocabulary from names, a mapping of id to name, or the Path of a label file."""
+    """A checked vocabulary from any of the forms that `Classifier.build` takes."""
     if isinstance(labels, Vocabulary):
         return labels
     if isinstance(labels, os.PathLike):
@@ -67,18 +72,44 @@ def as_vocabulary(labels: Labels) -> Vocabulary:
             f"labels is one string; pass a list, [{quote(labels)}], "
             f"or for a file, read_labels({quote(labels)})"
         )
+    return split_paths(_from_python(labels))
+
+
+def _from_python(labels: Any) -> Vocabulary:
+    if hasattr(labels, "columns") and hasattr(labels, "to_json"):  # a pandas DataFrame
+        table = labels.convert_dtypes().to_json(orient="records")  # gaps make floats of ids
+        return parse_document(load_json(table), columns.NO_CHOICE)
     if isinstance(labels, Mapping):
         keys, values = _plain(labels), _plain(labels.values())
+        if any(isinstance(value, Mapping | list) for value in values):
+            return parse_document(_as_document(labels), columns.NO_CHOICE)
         if values and all(isinstance(value, Integral) for value in values):
             keys, values = values, keys  # torchvision's class_to_idx
-        return in_index_order(values, list(map(str, keys)))
+        return in_index_order(Vocabulary(values, list(map(str, keys))))
     if not isinstance(labels, Iterable) or getattr(labels, "ndim", 1) != 1:
         raise PreferError(f"labels must be a flat list of names, not {type(labels).__name__}")
     if (index := getattr(labels, "index", None)) is not None and not callable(index):  # pandas
         ids, names = list(index), _plain(labels)
         return Vocabulary(names, None if ids == list(range(len(ids))) else list(map(str, ids)))
     # A set has another order in each process.
-    return Vocabulary(_plain(sorted(labels, key=str) if isinstance(labels, Set) else labels))
+    items = _plain(sorted(labels, key=str) if isinstance(labels, Set) else labels)
+    if any(issubclass(kind, Mapping) for kind in set(map(type, items))):
+        objects = [item if isinstance(item, Mapping) else {"name": item} for item in items]
+        return parse_document(_as_document(objects), columns.NO_CHOICE)
+    return Vocabulary(items)
+
+
+def _as_document(value: Any, depth: int = 0) -> Any:
+    """As `load_json` would give it."""
+    check_depth(depth // 2, value)  # a level of a tree is an object and a list
+    if isinstance(value, Mapping):
+        return tuple((str(key), _as_document(item, depth + 1)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return [_as_document(item, depth + 1) for item in value]
+    value = value.item() if hasattr(value, "item") and not getattr(value, "ndim", 0) else value
+    if isinstance(value, float):  # how pandas holds a gap, and whole numbers beside one
+        return None if math.isnan(value) else int(value) if value.is_integer() else value
+    return value
 
 
 def _plain(values: Iterable[Any]) -> list[Any]:

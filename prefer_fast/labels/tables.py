@@ -10,6 +10,7 @@ from prefer_fast import limits
 from prefer_fast.errors import PreferError
 from prefer_fast.labels import columns
 from prefer_fast.labels.cleaning import is_comment
+from prefer_fast.labels.structure import with_structure
 from prefer_fast.labels.vocabulary import Vocabulary, log, quote, quote_some
 
 NumberedRow = tuple[int, list[str]]  # a line number, and the cells up to the last filled one
@@ -47,6 +48,8 @@ def parse_table(lines: list[str], usual_delimiter: str, choice: columns.Choice) 
         name_at, id_at = columns.pick_by_content(sampled, choice)
 
     names, ids = [], []
+    extras_at = columns.pick_extras(header, (name_at, id_at))
+    extras: dict[str, list[str]] = {key: [] for key in extras_at}
     for line, cells in chain(sample, records):
         if cells == header and id_at is not None:
             continue  # two exports joined end to end
@@ -56,7 +59,9 @@ def parse_table(lines: list[str], usual_delimiter: str, choice: columns.Choice) 
         names.append(cells[name_at] or _missing("name", line, cells))
         if id_at is not None:
             ids.append(cells[id_at] or _missing("id", line, cells))
-    return Vocabulary(names, ids or None)
+        for key, at in extras_at.items():
+            extras[key].append(cells[at])
+    return with_structure(names, ids or None, extras)
 
 
 def _records(lines: list[str], delimiter: str) -> Iterator[NumberedRow]:

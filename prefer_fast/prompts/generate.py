@@ -1,19 +1,19 @@
 """Have an LLM imagine visual domains, then describe each class in each of them."""
 
-import asyncio
 import math
 import re
-from collections.abc import Callable
-from contextlib import aclosing
+import threading
+from collections.abc import Generator
+from contextlib import closing
 from dataclasses import dataclass, field
+from multiprocessing.pool import ThreadPool
 from typing import TYPE_CHECKING
-
-from anyio.from_thread import start_blocking_portal
 
 from prefer_fast import limits
 from prefer_fast.errors import PreferError
-from prefer_fast.labels import Labels, as_vocabulary, prompt_name
+from prefer_fast.labels import Labels, as_vocabulary
 from prefer_fast.labels.vocabulary import log, quote
+from prefer_fast.labels.wording import wordings
 from prefer_fast.prompts import instructions
 from prefer_fast.prompts.instructions import NoAnswerError, class_question, domains_question
 from prefer_fast.prompts.journal import Journal
@@ -63,77 +63,82 @@ def generate_prompts(
         _check_count("max_tokens", max_tokens, limits.MAX_ANSWER_TOKENS)
     if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise PreferError(f"timeout must be a positive number of seconds; got {timeout!r}")
-    names = list(dict.fromkeys(name.strip() for name in as_vocabulary(labels).names))
+    vocabulary = as_vocabulary(labels)
+    # What the LLM is asked about, under the label by which a build will look it up.
+    subjects = {
+        path.strip(): wordings(vocabulary, at)[:2][-1] for at, path in enumerate(vocabulary.paths())
+    }
     journal = Journal(output)
 
-    def remaining() -> list[str]:
+    def remaining() -> dict[str, str]:
         if journal.domains and len(journal.domains) != domains:
             raise PreferError(
                 f"{output} was started with {len(journal.domains)} domains, not {domains}; "
                 "ask for as many, or choose another name"
             )
-        return [name for name in names if name not in journal.labels]
+        return {label: subjects[label] for label in subjects if label not in journal.labels}
 
     pending = remaining()
-    report = PromptReport(already_stored=len(names) - len(pending))
+    report = PromptReport(already_stored=len(subjects) - len(pending))
     if dry_run or not pending:
-        _estimate(report, pending, journal.domains, domains)
+        _estimate(report, list(pending.values()), journal.domains, domains)
         return report
 
     from prefer_fast.prompts.llm import Llm  # only a real run loads openai
 
     llm = Llm(model, base_url, api_key, max_tokens, timeout)
-    # The event loop gets its own thread, so this also works inside a notebook's loop.
-    with journal.writing(), start_blocking_portal() as portal:
+    with journal.writing(), closing(llm):
         pending = remaining()
-        with progress_bar("Writing prompts", len(pending), progress) as advance:
-            portal.call(_run, llm, journal, pending, domains, concurrency, report, advance)
+        if not journal.domains:
+            journal.add_domains(_ask_for_domains(llm, domains))
+        answers = _describe_classes(llm, pending, journal.domains, concurrency)
+        with progress_bar("Writing prompts", len(pending), progress) as advance, closing(answers):
+            for label, answer in answers:
+                if isinstance(answer, NoAnswerError):
+                    report.failed[label] = str(answer)
+                    log.warning("no prompts for %s: %s", quote(label), answer)
+                else:
+                    journal.add_class(label, answer, llm.model)
+                    report.written += 1
+                    _warn_if_off_topic(pending[label], answer)
+                advance(1, f"{llm.input_tokens:,} tokens in, {llm.output_tokens:,} out")
     report.requests = llm.requests
     report.input_tokens, report.output_tokens = llm.input_tokens, llm.output_tokens
     return report
 
 
-async def _run(
-    llm: "Llm",
-    journal: Journal,
-    pending: list[str],
-    domain_count: int,
-    concurrency: int,
-    report: PromptReport,
-    advance: Callable[..., None],
-) -> None:
-    queue = iter(pending)
+def _describe_classes(
+    llm: "Llm", subjects: dict[str, str], domains: list[str], concurrency: int
+) -> Generator[tuple[str, list[str] | NoAnswerError], None, None]:
+    """Each label's sentences, or why it has none, as they arrive."""
+    stopped = threading.Event()
 
-    async def describe_classes() -> None:
-        for name in queue:
-            try:
-                sentences = await llm.ask(class_question(prompt_name(name), journal.domains))
-            except NoAnswerError as error:
-                report.failed[name] = str(error)
-                log.warning("no prompts for %s: %s", quote(name), error)
-            else:
-                journal.add_class(name, sentences, llm.model)
-                report.written += 1
-                _warn_if_off_topic(name, sentences)
-            advance(1, f"{llm.input_tokens:,} tokens in, {llm.output_tokens:,} out")
-
-    async with aclosing(llm):
-        if not journal.domains:
-            try:
-                journal.add_domains(await llm.ask(domains_question(domain_count)))
-            except NoAnswerError as error:
-                raise PreferError(f"could not get a list of domains: {error}") from None
+    def describe(label: str) -> tuple[str, list[str] | NoAnswerError] | None:
+        if stopped.is_set():
+            return None
         try:
-            async with asyncio.TaskGroup() as workers:  # one's fatal error cancels the others
-                for _ in range(concurrency):
-                    workers.create_task(describe_classes())
-        except ExceptionGroup as group:
-            raise group.exceptions[0] from None
+            return label, llm.ask(class_question(subjects[label], domains))
+        except NoAnswerError as error:
+            return label, error
+        except Exception:
+            stopped.set()  # or this thread would start on the next label
+            raise
+
+    # Unlike concurrent.futures, this pool does not keep an interrupted program waiting.
+    with ThreadPool(min(concurrency, len(subjects)) or 1) as pool:
+        yield from filter(None, pool.imap_unordered(describe, subjects))
+
+
+def _ask_for_domains(llm: "Llm", count: int) -> list[str]:
+    try:
+        return llm.ask(domains_question(count))
+    except NoAnswerError as error:
+        raise PreferError(f"could not get a list of domains: {error}") from None
 
 
 def _warn_if_off_topic(name: str, sentences: list[str]) -> None:
     """Only a warning: the model may rightly have used a synonym, or translated the name."""
-    stems = [word[:4] for word in re.findall(r"\w+", prompt_name(name).casefold())]
+    stems = [word[:4] for word in re.findall(r"\w+", name.casefold())]
     on_topic = sum(any(stem in text.casefold() for stem in stems) for text in sentences)
     if 2 * on_topic < len(sentences):
         log.warning("most prompts for %s do not mention it; check them", quote(name))

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import threading
 from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
@@ -67,14 +68,14 @@ class Llm:
             "request": [] if self._trusted else [_drop_account],
             "response": [_mark_no_quota],
         }
-        self._client = openai.AsyncOpenAI(
+        self._client = openai.OpenAI(
             api_key=key,
             base_url=base_url,
             max_retries=HTTP_RETRIES,
             timeout=openai.Timeout(timeout, connect=min(timeout, 5)),
             # Said outright, or one in OPENAI_CUSTOM_HEADERS would take its place.
             default_headers=None if self._trusted else {"Authorization": f"Bearer {key}"},
-            http_client=openai.DefaultAsyncHttpxClient(event_hooks=hooks),
+            http_client=openai.DefaultHttpxClient(event_hooks=hooks),
         )
         self._server = self._client.base_url.netloc.decode()  # without any user or password
         self.model, self._max_tokens = model, max_tokens
@@ -83,16 +84,17 @@ class Llm:
         self._first_name, self._other_name = names if is_openai else names[::-1]
         self._limit_name: str | None = self._first_name
         self._failures = 0
+        self._counting = threading.Lock()
         self.requests = self.input_tokens = self.output_tokens = 0
 
-    async def aclose(self) -> None:
-        await self._client.close()
+    def close(self) -> None:
+        self._client.close()
 
-    async def ask(self, question: Question) -> list[str]:
+    def ask(self, question: Question) -> list[str]:
         """Exactly `question.count` different strings. A bad answer is asked for again."""
         budget = self._max_tokens or _REASONING_TOKENS + 3 * question.likely_output_tokens()
         for _ in range(ATTEMPTS):
-            completion = await self._complete(question, budget)
+            completion = self._complete(question, budget)
             try:
                 return _answer(completion, question)
             except NoAnswerError as error:
@@ -101,12 +103,12 @@ class Llm:
                     budget = self._max_tokens or 2 * budget
         raise NoAnswerError(self._shown(f"after {ATTEMPTS} attempts, {fault}"))
 
-    async def _complete(self, question: Question, budget: int) -> object:
+    def _complete(self, question: Question, budget: int) -> object:
         limit_name = self._limit_name
         limit = {limit_name: budget} if limit_name else {}
         arguments: dict[str, Any] = {"model": self.model, **limit, **question.request()}
         try:
-            completion = await self._client.chat.completions.create(**arguments)
+            completion = self._client.chat.completions.create(**arguments)
         except json.JSONDecodeError:
             completion = None
         except openai.APIError as error:
@@ -114,16 +116,17 @@ class Llm:
             if "context length" in said:
                 if limit_name and not self._max_tokens:
                     self._limit_name = None  # vLLM then allows whatever its context has left
-                    return await self._complete(question, budget)
+                    return self._complete(question, budget)
             elif limit_name == self._first_name and limit_name in said:
                 self._limit_name = self._other_name
-                return await self._complete(question, budget)
+                return self._complete(question, budget)
             raise self._explain(error) from None  # the SDK's error may quote the key
-        self._failures = 0
-        self.requests += 1
         usage = getattr(completion, "usage", None)
-        self.input_tokens += getattr(usage, "prompt_tokens", None) or 0
-        self.output_tokens += getattr(usage, "completion_tokens", None) or 0
+        with self._counting:
+            self._failures = 0
+            self.requests += 1
+            self.input_tokens += getattr(usage, "prompt_tokens", None) or 0
+            self.output_tokens += getattr(usage, "completion_tokens", None) or 0
         return completion
 
     def _explain(self, error: openai.APIError) -> Exception:
@@ -140,7 +143,8 @@ class Llm:
                 return NoAnswerError(fault)
         else:
             fault = f"{self._server} did not answer ({self._shown(first_line(error))})"
-        self._failures += 1
+        with self._counting:
+            self._failures += 1
         if self._failures >= _FAILURES_IN_A_ROW:
             return PreferError(f"{self._failures} requests failed in a row: {fault}")
         return NoAnswerError(fault)
@@ -162,7 +166,7 @@ def _origin(url: str) -> tuple[str, str, int]:
     raise PreferError("the base URL should look like http://127.0.0.1:8080/v1")
 
 
-async def _drop_account(request: Any) -> None:
+def _drop_account(request: Any) -> None:
     """The SDK adds the organisation, the project and custom headers from the environment."""
     for name in set(request.headers) - _PLAIN_HEADERS:
         del request.headers[name]
@@ -172,10 +176,10 @@ def _is_no_quota(body: str) -> bool:
     return any(code in body for code in _NO_QUOTA)
 
 
-async def _mark_no_quota(response: Any) -> None:
+def _mark_no_quota(response: Any) -> None:
     """An empty quota comes as a 429, which the SDK would retry as if it were a rate limit."""
     if response.status_code == 429:
-        await response.aread()
+        response.read()
         if _is_no_quota(response.text):
             response.headers["x-should-retry"] = "false"
 

@@ -42,7 +42,7 @@ FILES = [
     *(("txt", f"dog{mark}0\ncat{mark}1", PETS, INDICES) for mark in (" ", ": ", ",", " = ")),
     ("txt", "1 dog\n2 cat\n13 stop sign", [*PETS, "stop sign"], ["1", "2", "13"]),
     ("txt", "n00000007-dog\nn00000003-cat", PETS, SYNSETS),
-    ("txt", "# v1\n4 - Pets\n917 - Pets > Dogs", ["Pets", "Pets > Dogs"], ["4", "917"]),
+    ("txt", "# v1\n4 - Pets\n917 - Pets > Dogs", ["Pets", "Dogs"], ["4", "917"]),
     ("txt", "/d/dog_park 0\n/z/zoo 1", ["/d/dog_park", "/z/zoo"], INDICES),
     ("txt", "# my pets, version 2\n#\ndog\n## more\ncat", PETS, None),
     ("txt", "```text\ndog\ncat\n```", PETS, None),
@@ -119,7 +119,8 @@ FILES = [
 
 @pytest.mark.parametrize(("suffix", "text", "names", "ids"), FILES)
 def test_files(read, suffix, text, names, ids):
-    assert read(suffix, text) == Vocabulary(names, ids)
+    vocabulary = read(suffix, text)
+    assert (vocabulary.names, vocabulary.ids) == (names, ids)
 
 
 @pytest.mark.parametrize(
@@ -161,7 +162,7 @@ def test_files(read, suffix, text, names, ids):
         ("json", '["dog",\n]', "not valid JSON at line"),
         ("json", '["dog", null]', "entry 2 .* null"),
         ("json", '["\\ud800"]', "not valid Unicode"),
-        ("json", '{"dog": ["a dog", "a pup"], "cat": ["a cat", "a kitten"]}', "one name or id"),
+        ("json", '{"dog": ["a dog", "a pup"], "cat": ["a cat", "a kitten"]}', "sentences"),
         ("json", '{"0": "dog", "0": "cat"}', "own id"),
         pytest.param("json", "[" * 100_000, "nested too deeply", id="deep"),
     ],
