@@ -10,7 +10,8 @@ Elbow = Literal["chord", "kneed"]
 Score = Literal["combined", "similarity", "variance"]
 Precision = Literal["auto", "float32", "float16", "bfloat16"]
 WeightType = Literal["float16", "bfloat16", "float32", "int8"]
-OutputFormat = Literal["table", "csv", "jsonl", "html"]
+Split = Literal["images", "classes"]
+OutputFormat = Literal["table", "csv", "json", "jsonl", "parquet", "html"]
 
 DEFAULT_MODEL = "ViT-B-16"
 

@@ -7,6 +7,7 @@ from prefer_fast.errors import PreferError
 
 MAX_IMAGE_PIXELS = 250_000_000
 MAX_MEMBER_BYTES = 250_000_000
+MAX_PATH_LIST_BYTES = 4_000_000_000
 MAX_ASPECT_RATIO = 1_000
 MAX_LABEL_CHARACTERS = 1_000
 MAX_LABELS = 20_000_000
@@ -27,3 +28,9 @@ def check_file_size(path: str | os.PathLike[str], limit: int) -> None:
     """Refuse a file before it is read into memory. A missing one is left for its reader."""
     if os.path.isfile(path) and (size := Path(path).stat().st_size) > limit:  # noqa: PTH113
         raise PreferError(f"{path} has {size:,} bytes; the limit is {limit:,}")
+
+
+def check_member_size(size: int) -> None:
+    """For an encoded image that is held in memory, such as a shard's member."""
+    if size > MAX_MEMBER_BYTES:
+        raise PreferError(f"an encoded image is over the limit of {MAX_MEMBER_BYTES:,} bytes")

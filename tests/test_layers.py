@@ -5,7 +5,17 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 LAYERS = (
-    *("cli", "evaluation", "classifier", "encoders", "prompts", "output", "labels", "images"),
+    *(
+        "cli",
+        "evaluation",
+        "jobs",
+        "classifier",
+        "encoders",
+        "prompts",
+        "output",
+        "labels",
+        "images",
+    ),
     *("ops", "runtime", "limits", "choices", "errors"),
 )
 

@@ -6,8 +6,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from prefer_fast.cli import options
-from prefer_fast.cli.overwriting import CLASSIFIER, protect_inputs
 from prefer_fast.errors import PreferError
+from prefer_fast.output.overwriting import CLASSIFIER, protect_inputs
 
 
 def edit(
@@ -31,7 +31,7 @@ def edit(
         raise PreferError("--prompts describes the labels of --add, which is missing")
     protect_inputs(output, [only, remove, add, prompts], CLASSIFIER)
 
-    from prefer_fast.classifier.api import Classifier, file_format
+    from prefer_fast.classifier.api import Classifier
     from prefer_fast.labels.reading import read_keys, read_labels
     from prefer_fast.runtime.checkpoints import resume_folder
     from prefer_fast.runtime.distributed import World
@@ -47,4 +47,4 @@ def edit(
             edited = edited.remove(read_keys(remove, **columns))
         if add:
             edited = edited.add(read_labels(add, **columns), prompts=prompts, checkpoints=folder)
-        file_format.save(output, edited.contents, folder)
+        edited.save(output)

@@ -9,10 +9,11 @@ from typer import Argument, Option
 
 from prefer_fast import choices
 from prefer_fast.cli import options
-from prefer_fast.cli.overwriting import protect_inputs
-from prefer_fast.cli.running import exit_if_failed, format_of, text_output
+from prefer_fast.cli.running import exit_if_failed, quiet_pipe
 from prefer_fast.errors import PreferError
 from prefer_fast.evaluation import settings
+from prefer_fast.output.destinations import format_of, text_output
+from prefer_fast.output.overwriting import protect_inputs
 from prefer_fast.runtime.files import check_writable
 
 
@@ -30,6 +31,10 @@ def evaluate(
             "DATA@LABELS gives one of them its own labels."
         ),
     ],
+    classifier: Annotated[
+        Path | None, Option(help="Measure this saved classifier, and suggest a --min-score.")
+    ] = None,
+    min_score: options.MinScore = None,
     analysis: Annotated[
         list[str] | None, _repeatable("What to measure.", settings.Analysis, "methods", "all")
     ] = None,
@@ -68,14 +73,42 @@ def evaluate(
     precision: options.Precision = "auto",
     backend: options.Backend = "auto",
 ) -> None:
-    """Measure the methods' accuracy on labelled images, and repeat the paper's analyses."""
+    """Measure a saved classifier, or compare the methods, on labelled images."""
     sources = [_with_labels(text, labels) for text in data]
-    protect_inputs(output, [*(path for source in sources for path in source), templates, prompts])
+    protect_inputs(
+        output, [*(path for source in sources for path in source), templates, prompts, classifier]
+    )
     if (name_column or id_column) and not any(file for _, file in sources):
         raise PreferError("--name-column and --id-column describe a label file, which is missing")
     if output is not None:
         check_writable(output)
     style = format or format_of(output, settings.ReportFormat)
+    image_cache = None if no_cache else cache or settings.default_cache()
+    if classifier:
+        if (
+            analysis
+            or method
+            or keep
+            or weights
+            or templates
+            or prompts
+            or any(f for _, f in sources)
+        ):
+            raise PreferError("a --classifier has its own labels, prompts, method and weights")
+
+        from prefer_fast.classifier.api import Classifier
+        from prefer_fast.evaluation.saved import evaluate_classifier
+        from prefer_fast.evaluation.saved_report import write_reports
+
+        runtime: Any = {"device": device, "precision": precision, "backend": backend}
+        loaded = Classifier.load(classifier, model=model, **runtime)
+        measure = partial(evaluate_classifier, split=split, min_score=min_score, cache=image_cache)
+        reports = [measure(loaded, path) for path, _ in sources]
+        with quiet_pipe(), text_output(output) as stream:
+            write_reports(reports, style, stream)
+        return _exit_if_any_failed(reports)
+    if min_score is not None:
+        raise PreferError("--min-score goes with --classifier")
     chosen: Any = {"methods": method or settings.METHODS, "weights": weights or ["float16"]}
     plan = settings.Settings(
         analyses=settings.parse_analyses(analysis or ["methods"]),
@@ -85,7 +118,7 @@ def evaluate(
         prompts=prompts,
         draws=draws,
         seed=seed,
-        cache=None if no_cache else cache or settings.default_cache(),
+        cache=image_cache,
         device=device,
         precision=precision,
         backend=backend,
@@ -104,11 +137,15 @@ def evaluate(
     findings = study.evaluate(datasets, plan)
     if style != "table" or output:
         print(*report.describe_data(findings), sep="\n", file=sys.stderr)
-    with text_output(output) as stream:
+    with quiet_pipe(), text_output(output) as stream:
         report.write_findings(findings, style, stream)
     for path in save_plots(findings, plots):
         print(f"saved {path}", file=sys.stderr)
-    failed, scored = (sum(one[key] for one in findings.datasets) for key in ("failed", "images"))
+    _exit_if_any_failed(findings.datasets)
+
+
+def _exit_if_any_failed(datasets: list[dict[str, Any]]) -> None:
+    failed, scored = (sum(one[key] for one in datasets) for key in ("failed", "images"))
     exit_if_failed(failed, failed + scored)
 
 

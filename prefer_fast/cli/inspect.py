@@ -6,9 +6,10 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from prefer_fast.cli.overwriting import PICTURE, protect_inputs
-from prefer_fast.cli.running import text_output
+from prefer_fast.cli.running import quiet_pipe
 from prefer_fast.errors import PreferError
+from prefer_fast.output.destinations import text_output
+from prefer_fast.output.overwriting import PICTURE, protect_inputs
 
 _MOST_PLOTTED = 16
 
@@ -38,6 +39,6 @@ def inspect(
             raise PreferError(f"a plot holds {_MOST_PLOTTED} classes at most; got {len(positions)}")
         inspection.plot_classes(contents, positions, plot)
     facts = inspection.describe(contents, file, positions)
-    with text_output(None) as stream:
+    with quiet_pipe(), text_output(None) as stream:
         lines = [json.dumps(facts)] if format == "json" else inspection.as_lines(facts)
         print(*lines, sep="\n", file=stream)

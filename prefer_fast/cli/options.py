@@ -11,7 +11,7 @@ from prefer_fast.errors import PreferError
 Model = Annotated[
     str | None,
     Option(
-        help="An open_clip model, as NAME, NAME/PRETRAINED, hf-hub:REPO or a folder.",
+        help="An open_clip NAME or NAME/PRETRAINED, a Hugging Face ORG/REPO, or a folder.",
         show_default=choices.DEFAULT_MODEL,
     ),
 ]
@@ -40,6 +40,19 @@ NameColumn = Annotated[
     str | None, Option(help="The labels' column: its heading, or its number.", metavar="COLUMN")
 ]
 IdColumn = Annotated[str | None, Option(help="The ids' column, likewise.", metavar="COLUMN")]
+Verbatim = Annotated[
+    bool, Option("--verbatim", help="Encode each label just as it is, with no template.")
+]
+MinScore = Annotated[float | None, Option(help="Drop each label whose cosine is below this.")]
+PathList = Annotated[
+    Path | None, Option(help="A file of more inputs, one path a line; - is stdin.", metavar="FILE")
+]
+Column = Annotated[
+    str | None, Option(help="A Parquet input's column of images, paths or embeddings.")
+]
+KeyColumn = Annotated[
+    str | None, Option(help="A Parquet input's id column, to carry through as each row's key.")
+]
 ClassifierOutput = Annotated[Path, Option("--output", "-o", help="The classifier file to write.")]
 
 

@@ -41,6 +41,12 @@ class EmbeddedChunk(NamedTuple):
     cut_prompts: int  # how many did not fit the model's context
 
 
+def class_chunks(classes: int, embeddings_each: int, device: torch.device) -> list[range]:
+    """Runs of classes whose embeddings take a bounded amount of memory."""
+    size = max(1, (1 << 17 if device.type == "cuda" else 1 << 13) // embeddings_each)
+    return [range(start, min(start + size, classes)) for start in range(0, classes, size)]
+
+
 class ClassPrompts:
     """Each class's plain prompt, and its domain prompts from templates or its own sentences."""
 
@@ -88,12 +94,9 @@ class ClassPrompts:
             )
 
     def chunks(self, device: torch.device) -> list[range]:
-        """Runs of classes whose embeddings take a bounded amount of memory."""
         most = max(map(len, self.sentences or [self.templates or []])) + 1
         most *= 2 if self.vocabulary.synonyms or self.vocabulary.parents else 1
-        size = max(1, (1 << 17 if device.type == "cuda" else 1 << 13) // most)
-        classes = range(len(self.vocabulary))
-        return [classes[start : start + size] for start in classes[::size]]
+        return class_chunks(len(self.vocabulary), most, device)
 
     def _wordings(self, chunk: range) -> list[list[str]]:
         return [wordings(self.vocabulary, position, self.verbatim) for position in chunk]

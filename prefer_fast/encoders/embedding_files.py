@@ -4,11 +4,11 @@ import json
 import logging
 import tempfile
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import InitVar, asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -16,10 +16,12 @@ from safetensors import safe_open
 from torch import Tensor
 
 from prefer_fast.encoders import ImageBatch, ModelIdentity
-from prefer_fast.errors import PreferError, first_line
+from prefer_fast.errors import PreferError, first_line, raise_if_host_failed
 from prefer_fast.labels import quote_some
 from prefer_fast.runtime.files import atomic_path
 from prefer_fast.runtime.tensor_file import json_tensor, tensor_json, write_safetensors
+
+Result = TypeVar("Result")
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
 
@@ -41,6 +43,45 @@ def as_embeddings(values: Any) -> Tensor:
     return values.detach()[None] if values.ndim == 1 else values.detach()
 
 
+class Maker(NamedTuple):
+    """What a file of embeddings says of the model that made it."""
+
+    path: Path
+    channels: int
+    model: str | None = None
+    identity: ModelIdentity | None = None
+
+    @classmethod
+    def read(cls, path: Path, channels: int, texts: Mapping[str, str]) -> "Maker":
+        notes = _our_notes(texts)
+        identity = ModelIdentity.from_json(notes["identity"]) if notes else None
+        return cls(path, channels, texts.get("model"), identity)
+
+    def check(self, model: ModelIdentity) -> None:
+        if self.channels != model.channels:
+            raise PreferError(
+                f"{self.path} has {self.channels} channels, but {model} has {model.channels}"
+            )
+        if self.identity and (difference := self.identity.difference(model)):
+            raise PreferError(
+                f"{self.path} was made by {self.identity}, not with the {difference} of {model}"
+            )
+        if self.model and model.name and not self.identity and self.model not in model.name:
+            log.warning(
+                "%s names the model %s, but the classifier's is %s", self.path, self.model, model
+            )
+
+
+def describe_maker(model: ModelIdentity, errors: Mapping[int, str]) -> dict[str, str]:
+    """The texts that `Maker.read` reads."""
+    return {"model": str(model), "notes": json.dumps({"identity": asdict(model), "errors": errors})}
+
+
+def _our_notes(texts: Mapping[str, str]) -> dict[str, Any]:
+    """Another program's file may have notes of its own."""
+    return json.loads(texts["notes"]) if texts.get("notes", "").startswith('{"identity"') else {}
+
+
 @dataclass
 class EmbeddingsFile:
     """`rows` [N, F] is mapped from disk. The rest is there only if the writer recorded it."""
@@ -49,10 +90,9 @@ class EmbeddingsFile:
     rows: Any
     paths: Sequence[str] | None = None
     errors: dict[str, str] = field(default_factory=dict)  # by row number
-    model: str | None = None
-    identity: ModelIdentity | None = None
+    texts: InitVar[Mapping[str, str] | None] = None
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, texts: Mapping[str, str] | None) -> None:
         if self.rows.ndim == 1:
             self.rows = self.rows[None]
         if self.rows.ndim != 2:
@@ -60,6 +100,7 @@ class EmbeddingsFile:
         as_embeddings(self.rows[:0])  # refuses integers and text
         if self.paths is not None and len(self.paths) != len(self.rows):
             raise PreferError(f"it has {len(self.paths):,} paths for {len(self.rows):,} embeddings")
+        self.maker = Maker.read(self.path, self.rows.shape[1], texts or {})
 
     def name(self, row: int) -> str:
         return f"{self.path}#{row}" if self.paths is None else str(self.paths[row])
@@ -69,99 +110,85 @@ class EmbeddingsFile:
         return ImageBatch(as_embeddings(self.rows[rows.start : rows.stop]), errors)
 
     def check_model(self, model: ModelIdentity) -> None:
-        if self.rows.shape[1] != model.channels:
-            raise PreferError(
-                f"{self.path} has {self.rows.shape[1]} channels, but {model} has {model.channels}"
-            )
-        if self.identity and (difference := self.identity.difference(model)):
-            raise PreferError(
-                f"{self.path} was made by {self.identity}, not with the {difference} of {model}"
-            )
-        if self.model and not self.identity and self.model not in str(model):
-            log.warning(
-                "%s names the model %s, but the classifier's is %s", self.path, self.model, model
-            )
+        self.maker.check(model)
+
+
+def open_embeddings(path: Path) -> AbstractContextManager[EmbeddingsFile]:
+    def read(rows: Any, paths: Any, texts: dict[str, str]) -> EmbeddingsFile:
+        errors = {row: str(cause) for row, cause in _our_notes(texts).get("errors", {}).items()}
+        return EmbeddingsFile(path, rows, paths, errors, texts)
+
+    return _opened(path, "embeddings", read)
+
+
+def mapped_array(path: Path, name: str) -> AbstractContextManager[Any]:
+    """A file's only array, or the one of this name."""
+    return _opened(path, name, lambda array, *_: array)
 
 
 @contextmanager
-def open_embeddings(path: Path) -> Iterator[EmbeddingsFile]:
+def _opened(path: Path, name: str, make: Callable[..., Result]) -> Iterator[Result]:
     if not path.is_file():
         raise PreferError(f"cannot read {path}: there is no such file")
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        try:
-            file = _read(path, Path(scratch))
-        except MemoryError:
-            raise
-        except Exception as error:  # zipfile, NumPy and json raise many types on a damaged file
-            raise PreferError(f"cannot read embeddings from {path}: {first_line(error)}") from error
-        yield file
-
-
-def _read(path: Path, scratch: Path) -> EmbeddingsFile:
-    if path.suffix.lower() == ".npy":
-        return EmbeddingsFile(path, np.lib.format.open_memmap(path, mode="r"))
-    arrays: dict[str, Any]
-    if path.suffix.lower() == ".npz":
-        # NumPy cannot map an array inside an archive, so each is unpacked and then mapped.
-        with zipfile.ZipFile(path) as archive:
-            names = [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
-            main = _embeddings_key(names)
-            arrays = {
-                name: np.lib.format.open_memmap(archive.extract(f"{name}.npy", scratch), mode="r")
-                for name in {main, "paths", "model", "notes"} & set(names)
-            }
-        paths = arrays.get("paths")
-        texts = {name: str(arrays[name][()]) for name in ("model", "notes") if name in arrays}
-    else:
-        with safe_open(path, "pt") as file:
-            arrays, texts = file.get_tensors(), file.metadata() or {}
-        main = _embeddings_key(list(arrays))
-        paths = tensor_json(arrays["paths"]) if "paths" in arrays else None
-    # Another program's file may have notes of its own.
-    notes = json.loads(texts["notes"]) if texts.get("notes", "").startswith('{"identity"') else {}
-    identity = ModelIdentity.from_json(notes["identity"]) if "identity" in notes else None
-    errors = {row: str(cause) for row, cause in notes.get("errors", {}).items()}
-    return EmbeddingsFile(path, arrays[main], paths, errors, texts.get("model"), identity)
-
-
-def _embeddings_key(names: list[str]) -> str:
-    if "embeddings" in names or len(names) == 1:
-        return "embeddings" if "embeddings" in names else names[0]
-    others = f"only {quote_some(names)}" if names else "nor any other"
-    raise PreferError(f"it has no array named embeddings, {others}")
-
-
-def check_suffix(path: Path) -> None:
     if path.suffix.lower() not in SUFFIXES:
         raise PreferError(f"{path} must end in one of {', '.join(SUFFIXES)}")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        try:
+            result = make(*_read(path, name, Path(scratch)))
+        except Exception as error:  # zipfile, NumPy and json raise many types on a damaged file
+            raise_if_host_failed(error)
+            raise PreferError(f"cannot read embeddings from {path}: {first_line(error)}") from error
+        yield result
+
+
+def _read(path: Path, name: str, scratch: Path) -> tuple[Any, Any, dict[str, str]]:
+    """The named array, and any paths and texts beside it."""
+    if path.suffix.lower() == ".npy":
+        return np.lib.format.open_memmap(path, mode="r"), None, {}
+    if path.suffix.lower() == ".safetensors":
+        with safe_open(path, "pt") as file:
+            tensors, texts = file.get_tensors(), file.metadata() or {}
+        paths = tensor_json(tensors["paths"]) if "paths" in tensors else None
+        return tensors[_main_key(list(tensors), name)], paths, texts
+    # NumPy cannot map an array inside an archive, so each is unpacked and then mapped.
+    with zipfile.ZipFile(path) as archive:
+        keys = [key[:-4] for key in archive.namelist() if key.endswith(".npy")]
+        main = _main_key(keys, name)
+        arrays = {
+            key: np.lib.format.open_memmap(archive.extract(f"{key}.npy", scratch), mode="r")
+            for key in {main, "paths", "model", "notes"} & set(keys)
+        }
+    texts = {key: str(arrays[key][()]) for key in ("model", "notes") if key in arrays}
+    return arrays[main], arrays.get("paths"), texts
+
+
+def _main_key(keys: list[str], name: str) -> str:
+    if name in keys or len(keys) == 1:
+        return name if name in keys else keys[0]
+    others = f"only {quote_some(keys)}" if keys else "nor any other"
+    raise PreferError(f"it has no array named {name}, {others}")
 
 
 def write_embeddings(
-    path: Path,
-    batches: Iterable[ImageBatch],
-    paths: list[str],
-    model: ModelIdentity,
-    scratch: Path | None,
-) -> dict[int, str]:
-    """Stream float32 [N, F] to a file, and return the errors by row."""
-    check_suffix(path)
+    path: Path, batches: Iterable[tuple[list[str], ImageBatch]], model: ModelIdentity
+) -> None:
+    """Stream float32 [N, F] to a file with one of `SUFFIXES`, from paths and their embeddings."""
+    paths: list[str] = []
     errors: dict[int, str] = {}
-    with tempfile.TemporaryFile(dir=scratch) as spool:
-        start = 0
-        for embeddings, causes in batches:
-            spool.write(embeddings.cpu().numpy().tobytes())
-            errors |= {row: cause for row, cause in enumerate(causes, start) if cause}
-            start += len(causes)
+    with tempfile.TemporaryFile(dir=path.parent) as spool:
+        for names, (embeddings, causes) in batches:
+            spool.write(embeddings.numpy().tobytes())
+            errors |= {row: cause for row, cause in enumerate(causes, len(paths)) if cause}
+            paths += names
         spool.flush()
         rows = np.memmap(spool, np.float32, "c", shape=(len(paths), model.channels))
-        notes = json.dumps({"identity": asdict(model), "errors": errors})
+        texts: dict[str, Any] = describe_maker(model, errors)
         if path.suffix.lower() == ".safetensors":
             tensors = {"embeddings": torch.from_numpy(rows), "paths": json_tensor(paths)}
-            write_safetensors(path, tensors, {"model": str(model), "notes": notes}, scratch)
+            write_safetensors(path, tensors, texts)
         else:
-            with atomic_path(path, scratch) as draft, draft.open("wb") as file:
+            with atomic_path(path) as draft, draft.open("wb") as file:
                 if path.suffix.lower() == ".npy":
                     np.save(file, rows)
                 else:
-                    np.savez(file, embeddings=rows, paths=paths, model=str(model), notes=notes)
-    return errors
+                    np.savez(file, embeddings=rows, paths=paths, **texts)

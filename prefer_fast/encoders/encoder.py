@@ -2,11 +2,12 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from itertools import chain, islice, takewhile
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.nn.functional as nnf
@@ -16,7 +17,7 @@ from prefer_fast.choices import DEFAULT_MODEL, Precision, check_choice
 from prefer_fast.encoders.identity import ModelIdentity, TowerIdentity
 from prefer_fast.encoders.precision import own_precision, tower_dtypes
 from prefer_fast.errors import PreferError
-from prefer_fast.images import as_image_list
+from prefer_fast.images import Images, stream_images
 from prefer_fast.labels.vocabulary import is_unicode, quote
 from prefer_fast.prompts.templates import check_template
 from prefer_fast.runtime.devices import DeviceLike, own_cores, resolve_device
@@ -25,10 +26,12 @@ from prefer_fast.runtime.prefetch import prefetch
 from prefer_fast.runtime.tensor_file import checksum
 
 if TYPE_CHECKING:
+    from transformers import ProcessorMixin
+
     from prefer_fast.encoders.pixels import Preprocessor
     from prefer_fast.encoders.text import TextTower
 
-ModelSource: TypeAlias = "PathLike | torch.nn.Module | Encoder"
+_END_OF_GROUP = object()
 
 
 class ImageBatch(NamedTuple):
@@ -39,17 +42,24 @@ class ImageBatch(NamedTuple):
 
 
 class Encoder:
-    """Embeds text and images with an open_clip model, given by name or already loaded.
+    """Embeds text and images. Each tower is prepared on first use.
 
-    Each tower is prepared on first use. The modules that need open_clip are imported then too,
-    so that a classifier which only scores embeddings never loads it.
+    Args:
+        model: A name or folder as `--model` takes, an open_clip model, or transformers' `CLIPModel`
+            or `SiglipModel`. A loaded model is copied.
+        tokenizer: For a loaded open_clip model that does not use CLIP's vocabulary.
+        processor: For a loaded transformers model. By default, the one saved with its weights.
+        device: By default CUDA where there is one.
+        precision: What both towers compute in.
     """
 
+    # What needs open_clip is imported late, so that scoring embeddings never loads it.
     def __init__(
         self,
         model: PathLike | torch.nn.Module = DEFAULT_MODEL,
         *,
-        tokenizer: Any = None,
+        tokenizer: Callable[[list[str]], Tensor] | None = None,
+        processor: "ProcessorMixin | None" = None,
         device: DeviceLike = None,
         precision: Precision = "auto",
     ) -> None:
@@ -68,7 +78,13 @@ class Encoder:
             # A copy, so that the caller's mode, device and later training stay their own.
             self._model = copy.deepcopy(model).float().eval().requires_grad_(False)
         else:
-            raise PreferError(f"model must be a name or an open_clip model; got {model!r:.60}")
+            raise PreferError(f"model must be a name or a loaded model; got {model!r:.60}")
+        if hasattr(self._model, "save_pretrained"):
+            from prefer_fast.encoders.hugging_face import adapted
+
+            self._model = adapted(self._model, processor)
+        elif processor is not None:
+            raise PreferError("a processor goes with a model that transformers has loaded")
         if not all(hasattr(self._model, part) for part in ("visual", "encode_text", "logit_scale")):
             raise PreferError(
                 f"{self.name or type(model).__name__} is not an image-text CLIP model"
@@ -90,8 +106,16 @@ class Encoder:
         """`identity`, with all that image embeddings depend on."""
         from prefer_fast.encoders.pixels import preprocessing_of
 
-        image = TowerIdentity.of_images(self._model, preprocessing_of(self._model))
+        preprocessing = preprocessing_of(self._model)
+        if self._geometry and not self._geometry.is_usual:
+            preprocessing["geometry"] = repr(self._geometry)
+        image = TowerIdentity.of_images(self._model, preprocessing)
         return replace(self.identity, image=image)
+
+    @property
+    def _geometry(self) -> Any:
+        """How a transformers model's processor resizes and crops; None for open_clip's."""
+        return getattr(self._model.visual, "geometry", None)
 
     @cached_property
     def full_identity(self) -> ModelIdentity:
@@ -104,15 +128,16 @@ class Encoder:
         weights = {name: tensor.cpu() for name, tensor in self._model.state_dict().items()}
         preprocessing = getattr(self._model.visual, "preprocess_cfg", None)
         settings = self.precision, self.text_dtype, self.image_dtype, self.device.type
-        return checksum(weights, repr((repr(self._model), preprocessing, settings)))
+        return checksum(weights, repr((repr(self._model), preprocessing, self._geometry, settings)))
 
     @cached_property
     def tokenizer(self) -> Any:
         from prefer_fast.encoders.loading import load_tokenizer, standard_tokenizer
 
-        return self._tokenizer or (
-            load_tokenizer(self.name) if self.name else standard_tokenizer(self._model)
-        )
+        if own := self._tokenizer or getattr(self._model, "tokenizer", None):
+            return own
+        by_name = self.name if self._geometry is None else None
+        return load_tokenizer(by_name) if by_name else standard_tokenizer(self._model)
 
     @property
     def reads_only_english(self) -> bool:
@@ -140,8 +165,10 @@ class Encoder:
         from prefer_fast.encoders.vision import image_tower
 
         tower = image_tower(self._model, self.device, self.image_dtype)
-        exact = self.precision == "float32"
-        return Preprocessor(self._model, self.device, exact), tower
+        preprocessor = Preprocessor(self._model, self.device, exact=self.precision == "float32")
+        if self._geometry:
+            preprocessor.geometry = [self._geometry]
+        return preprocessor, tower
 
     def embed_texts(self, texts: str | Iterable[str]) -> Tensor:
         """Unit embeddings, float32 [N, F]. A lone string is one text."""
@@ -153,32 +180,41 @@ class Encoder:
         embeddings = self.text(self.text.tokenize_templates(_as_texts("names", names), checked))
         return embeddings.unflatten(0, (len(checked), -1)).transpose(0, 1)
 
-    def embed_images(self, sources: Any) -> ImageBatch:
+    def embed_images(self, sources: Images) -> ImageBatch:
         """All the images at once, in input order. It takes what `Classifier.predict` takes."""
-        return next(self.embed_groups([as_image_list(sources)]))
+        return next(self.embed_groups([stream_images(sources).sources]))
 
-    def groups_of(self, sources: Any) -> list[Any]:
-        """Slices of a sequence of images, each a second or so of work for this device."""
-        size = 2048 if self.device.type == "cuda" else 32
-        return [sources[start : start + size] for start in range(0, len(sources), size)]
+    @property
+    def images_a_step(self) -> int:
+        """A second or so of work for this device."""
+        return 2048 if self.device.type == "cuda" else 32
 
-    def embed_groups(self, groups: Sequence[Sequence[Any]]) -> Iterator[ImageBatch]:
-        """One result for each group of images. Decoding runs ahead, across the groups."""
+    def embed_groups(
+        self, groups: Iterable[Iterable[Any]], ahead: int | None = None
+    ) -> Iterator[ImageBatch]:
+        """One result for each group of images. At most `ahead` images are decoded before need."""
         preprocessor, _ = self._vision
         on_gpu = self.device.type == "cuda"
         size = 256 if on_gpu else 8
         threads = min(own_cores(), 32) if on_gpu else torch.get_num_threads()
-        sources = (source for group in groups for source in group)
-        crops = prefetch(preprocessor.crop, sources, threads, ahead=max(2 * size, 2 * threads))
-        for group in groups:
-            shape = len(group), self.identity.channels
-            embeddings = torch.empty(shape, dtype=torch.float32, device=self.device)
+        sources = chain.from_iterable(chain(group, [_END_OF_GROUP]) for group in groups)
+        crops = prefetch(
+            lambda source: source if source is _END_OF_GROUP else preprocessor.crop(source),
+            sources,
+            threads,
+            min(2 * max(size, threads), ahead or sys.maxsize),
+        )
+        for first in crops:
+            group = takewhile(lambda crop: crop is not _END_OF_GROUP, chain([first], crops))
+            parts = [
+                torch.empty(0, self.identity.channels, dtype=torch.float32, device=self.device)
+            ]
             errors: list[str | None] = []
-            for start in range(0, len(group), size):
-                batch = list(islice(crops, min(size, len(group) - start)))
+            while batch := list(islice(group, size)):
                 errors += [crop if isinstance(crop, str) else None for crop in batch]
-                self._embed_crops(batch, out=embeddings[start : start + size])
-            yield ImageBatch(embeddings, errors)
+                parts.append(parts[0].new_empty(len(batch), self.identity.channels))
+                self._embed_crops(batch, out=parts[-1])
+            yield ImageBatch(torch.cat(parts), errors)
 
     def _embed_crops(self, crops: list[Any], out: Tensor) -> None:
         preprocessor, tower = self._vision

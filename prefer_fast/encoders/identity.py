@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from prefer_fast.runtime.tensor_file import checksum, content_hash
 
 _HALVES = (torch.float16, torch.bfloat16)
+_PROBE_TOLERANCE = 0.045  # between unit vectors: a cosine of 0.999
 _ACTIVATION = re.compile("GELU|ReLU|SiLU|Swish", re.IGNORECASE)
 _TOKENIZER_PROBE = "A Photo of 12 jack-o'-lanterns, R&B cafés (in 東京) and a quokka's zither!"
 
@@ -66,6 +67,7 @@ class ModelIdentity:
     fingerprint: list[float]
     image: TowerIdentity | None = None
     text: TowerIdentity | None = None
+    probes: list[list[float]] | None = None  # a caller's own encoder on a picture, then on a text
 
     @classmethod
     def of(cls, model: Any, name: str | None, channels: int) -> "ModelIdentity":
@@ -87,8 +89,20 @@ class ModelIdentity:
         }
         return cls(**fields | towers)
 
+    @property
+    def is_known(self) -> bool:
+        """False where a classifier was made from embeddings alone."""
+        return bool(self.fingerprint or self.probes)
+
     def difference(self, other: "ModelIdentity") -> str | None:
         """What tells the two models apart, as far as both are known."""
+        if self.channels != other.channels:
+            return "weights"
+        if not (self.is_known and other.is_known):
+            return None
+        pairs = zip(self.probes or (), other.probes or (), strict=False)
+        if not all(math.dist(ours, theirs) < _PROBE_TOLERANCE for ours, theirs in pairs):
+            return "outputs"
         # Loose enough to recognise a copy in half precision.
         if len(self.fingerprint) != len(other.fingerprint) or not all(
             math.isclose(ours, theirs, rel_tol=1e-2, abs_tol=1e-6)
@@ -102,7 +116,9 @@ class ModelIdentity:
         return None
 
     def __str__(self) -> str:
-        return self.name or "a model loaded by the caller"
+        return self.name or (
+            "a model loaded by the caller" if self.is_known else "an unknown model"
+        )
 
 
 def _hashes(tensors: dict[str, Tensor]) -> list[str]:

@@ -1,18 +1,23 @@
 """From a model's exact name to an open_clip model with its real weights."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import open_clip
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import EntryNotFoundError
 from torch.overrides import TorchFunctionMode
 
-from prefer_fast.encoders.naming import FOLDER, source_of
+from prefer_fast.encoders.naming import FOLDER, HUB, source_of
 from prefer_fast.errors import PreferError, first_line
 
+_CONFIG = "open_clip_config.json"
 
-class _SkipRandomInit(TorchFunctionMode):
+
+class SkipRandomInit(TorchFunctionMode):
     """Drawing weights that the checkpoint then replaces is most of the time a load takes."""
 
     def __torch_function__(
@@ -27,11 +32,31 @@ def load_model(name: str) -> torch.nn.Module:
     """The model behind an exact name, on the CPU, in evaluation mode."""
     source = source_of(name)
     try:
-        with _SkipRandomInit():
+        if location := _in_transformers_format(name):
+            from prefer_fast.encoders.hugging_face import load_pretrained
+
+            return load_pretrained(location)
+        with SkipRandomInit():
             model = open_clip.create_model(**source._asdict(), require_pretrained=True)
     except Exception as error:  # open_clip and the hub raise many kinds
         raise PreferError(f"cannot load model {name}: {first_line(error)}") from error
     return model.eval().requires_grad_(False)
+
+
+def _in_transformers_format(name: str) -> str | None:
+    """The folder or repository, if it has transformers' files and not open_clip's."""
+    if name.startswith(FOLDER):
+        folder = Path(name.removeprefix(FOLDER))
+        is_theirs = (folder / "config.json").is_file() and not (folder / _CONFIG).is_file()
+        return str(folder) if is_theirs else None
+    if not name.startswith(HUB):
+        return None
+    # Offline, or behind a mirror, a missing file cannot be told from a lost connection.
+    for config in (_CONFIG, "config.json"):
+        with suppress(EntryNotFoundError):
+            hf_hub_download(repository := name.removeprefix(HUB), config)
+            return None if config == _CONFIG else repository
+    return None
 
 
 def load_tokenizer(name: str) -> Any:

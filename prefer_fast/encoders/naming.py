@@ -3,6 +3,7 @@
 import difflib
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from prefer_fast.errors import PreferError, first_line
 from prefer_fast.runtime.files import PathLike, read_text
 
 HUB, FOLDER = "hf-hub:", "local-dir:"
+_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _QUICK = "-quickgelu"
 _PREPROCESSING = ("mean", "std", "interpolation", "resize_mode")
 
@@ -55,8 +57,15 @@ def exact_name(model: PathLike) -> str:
     if name and folder.is_dir():
         return f"{FOLDER}{folder.resolve()}"
     close = difflib.get_close_matches(architecture, known, n=1)
-    hint = f"did you mean {close[0]}?" if close else "give an open_clip name or hf-hub:REPO"
+    is_repository = isinstance(model, str) and _REPOSITORY.fullmatch(name)
+    if is_repository and not Path(architecture).exists() and not (close and weights in _tags()):
+        return HUB + name
+    hint = f"did you mean {close[0]}?" if close else "give an open_clip name, or ORG/REPO"
     raise PreferError(f"unknown model {name!r}, and no folder of that name; {hint}")
+
+
+def _tags() -> set[str]:
+    return {tag for _, tag in open_clip.list_pretrained()}
 
 
 def source_of(name: str) -> Source:

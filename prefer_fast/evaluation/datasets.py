@@ -4,6 +4,7 @@ import zipfile
 import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +24,24 @@ from prefer_fast.labels import Labels, Vocabulary, as_vocabulary
 from prefer_fast.runtime.files import PathLike
 
 
+class Labelled(NamedTuple):
+    path: Path
+    labelling: Labelling  # in the data's own class names
+    images: list[str] | None  # None for an embeddings file
+    model: str | None  # the one that an embeddings file names
+
+
+def open_labelled(path: Path, split: Split) -> Labelled:
+    check_choice("split", split, Split)
+    if not path.exists():
+        raise PreferError(f"cannot read {path}: there is no such file or folder")
+    if path.is_file() and path.suffix.lower() in SUFFIXES:
+        with open_embeddings(path) as file:
+            return Labelled(path, _stored_labelling(file, split), None, file.maker.model)
+    listing = list_images(path, split)
+    return Labelled(path, Labelling.of(listing), listing.paths, None)
+
+
 @dataclass(frozen=True)
 class Dataset:
     """Opening one is quick, so every mistake in the input shows before any encoding starts."""
@@ -37,19 +56,9 @@ class Dataset:
 
     @classmethod
     def open(cls, data: PathLike, labels: Labels | None = None, split: Split = "all") -> "Dataset":
-        check_choice("split", split, Split)
-        path, images, model = Path(data), None, None
         vocabulary = None if labels is None else as_vocabulary(labels)
-        if not path.exists():
-            raise PreferError(f"cannot read {path}: there is no such file or folder")
-        name = path.resolve().name if path.is_dir() else path.stem
-        if path.is_file() and path.suffix.lower() in SUFFIXES:
-            with open_embeddings(path) as file:
-                own, model = _stored_labelling(file, split), file.model
-            name = name.removesuffix(f".{model}")
-        else:
-            listing = list_images(path, split)
-            own, images = Labelling.of(listing), listing.paths
+        path, own, images, model = open_labelled(Path(data), split)
+        name = path.resolve().name if path.is_dir() else path.stem.removesuffix(f".{model}")
         labelling = own.against(vocabulary)
         classes = len(labelling.vocabulary)
         if classes < 2:
@@ -68,7 +77,7 @@ class Dataset:
         rows = self.labelling.rows
         if self.images is None:
             with open_embeddings(self.path) as file:
-                file.check_model(encoder.image_identity)
+                file.maker.check(encoder.image_identity)
                 stored = file.batch(range(len(file.rows)))
                 batch = ImageBatch(stored.embeddings[rows], [stored.errors[row] for row in rows])
         else:

@@ -69,4 +69,4 @@ class Labelling:
 def _positions(names: Sequence[str], vocabulary: Vocabulary) -> list[int]:
     """Each name's place, or -1. Of repeated labels it is the first, which wins their tie."""
     lookup = ClassLookup(vocabulary, names)
-    return [min(lookup.find(name), default=-1) for name in names]
+    return [min(lookup.find(name, by_synonym=True), default=-1) for name in names]

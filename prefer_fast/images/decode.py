@@ -1,21 +1,44 @@
 """Reading any picture as upright RGB."""
 
-import errno
+import io
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageFile
 
 from prefer_fast import limits
-from prefer_fast.errors import PreferError, first_line
+from prefer_fast.errors import PreferError, first_line, raise_if_host_failed
 from prefer_fast.images.colour import to_rgb, to_srgb
 
-ImageSource = Any  # a path, a PIL image, or a uint8 array or tensor
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    """An image file's bytes."""
+
+    data: bytes
+    name: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Unreadable:
+    """Keeps the place of an image that failed before it could be decoded."""
+
+    cause: str
+
+
+ImageSource: TypeAlias = (
+    "str | os.PathLike[str] | Image.Image | np.ndarray | Tensor | bytes | IO[bytes] "
+    "| Mapping[str, Any] | Encoded | Unreadable"
+)
 Resize = Callable[[Image.Image], Image.Image]
 
 _FORMATS = {
@@ -46,7 +69,6 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_HOST_EXHAUSTED = (errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 _CHANNEL_COUNTS = (1, 3, 4)
 
 # A caller's PIL image decodes on first use, and may be in the list twice. Each has one of these.
@@ -60,11 +82,14 @@ def load_image(
 
     A big JPEG is decoded at a reduced size, of no less than `least_side` a side.
     """
-    is_path = isinstance(source, str | os.PathLike)
+    if isinstance(source, Unreadable):
+        raise PreferError(source.cause)
     try:
-        if is_path:
+        if isinstance(source, str | os.PathLike):
             with Path(source).open("rb") as file:
                 picture, profile = _decode(_open(file), least_side)
+        elif isinstance(source, Encoded):
+            picture, profile = _decode(_open(io.BytesIO(source.data)), least_side)
         elif isinstance(source, Image.Image):
             with _LOCKS[id(source) % len(_LOCKS)]:
                 picture, profile = _decode(source, None)
@@ -72,16 +97,23 @@ def load_image(
         else:
             picture, profile = _decode(_from_array(source), None)
     except Exception as error:  # decoders raise almost every type on a damaged file
-        if isinstance(error, MemoryError) or getattr(error, "errno", None) in _HOST_EXHAUSTED:
-            raise  # no fault of the picture's, so it must not be stored as its result
+        raise_if_host_failed(error)
         cause = getattr(error, "strerror", None) or first_line(error)
-        raise PreferError(f"cannot read {source if is_path else 'an image'}: {cause}") from error
+        raise PreferError(f"cannot read {name_of(source) or 'an image'}: {cause}") from error
     picture = to_srgb(resize(picture) if resize else picture, profile)
+    if isinstance(picture, ImageFile.ImageFile):  # it may look at its file, or its info, again
+        picture = picture.copy()
     picture.info = {}  # or loading the result again would turn it, and convert it, again
     return picture
 
 
-def is_pixel_array(source: ImageSource) -> bool:
+def name_of(source: ImageSource) -> str | None:
+    if isinstance(source, str | os.PathLike):
+        return os.fspath(source)
+    return source.name if isinstance(source, Encoded) else None
+
+
+def is_pixel_array(source: Any) -> bool:
     """True for a tensor or an array of numbers; an array of paths is just a list."""
     return hasattr(source, "ndim") and getattr(source.dtype, "kind", "u") not in "OSTU"
 
@@ -110,9 +142,10 @@ def _open(file: IO[bytes]) -> Image.Image:
     return pillow_heif.HeifImageFile(file)
 
 
-def _from_array(source: ImageSource) -> Image.Image:
+def _from_array(source: Any) -> Image.Image:
     if not is_pixel_array(source):
-        raise PreferError(f"expected a path, a PIL image or an array, not {type(source).__name__}")
+        kind = type(source).__name__
+        raise PreferError(f"expected a path, a PIL image, an array or bytes, not {kind}")
     if not str(source.dtype).endswith("uint8"):
         raise PreferError(f"pixels must be uint8, from 0 to 255, not {source.dtype}")
     is_tensor = hasattr(source, "cpu")

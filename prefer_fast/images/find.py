@@ -1,13 +1,12 @@
-"""Finding image files, and listing the images that a caller passed."""
+"""Finding image files."""
 
 import os
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from prefer_fast.errors import PreferError
-from prefer_fast.images.decode import IMAGE_SUFFIXES, ImageSource, is_pixel_array
+from prefer_fast.images.decode import IMAGE_SUFFIXES
 from prefer_fast.runtime.files import PathLike
 
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
@@ -16,29 +15,32 @@ _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Informat
 def find_images(paths: PathLike | Iterable[PathLike]) -> list[Path]:
     """The named files, and the images under the named folders in order of name."""
     given = [Path(paths)] if isinstance(paths, str | os.PathLike) else list(map(Path, paths))
-    found: list[Path] = []
-    for path in given:
-        try:
-            is_folder = stat.S_ISDIR(path.stat().st_mode)
-        except OSError as error:
-            raise PreferError(f"cannot read {path}: {error.strerror}") from error
-        found.extend(_walk(path, ()) if is_folder else [path])
+    found = [file for path in given for file in find_files(path, IMAGE_SUFFIXES)]
     if not found:
         raise PreferError(f"there are no images in {', '.join(map(str, given)) or 'an empty list'}")
     return found
 
 
-def as_image_list(images: Any) -> Sequence[ImageSource]:
-    """Sources for `load_image` from one source, folders, an iterable or a [B, ...] batch."""
-    if is_pixel_array(images):
-        return list(images) if images.ndim == 4 else [images]
-    single = isinstance(images, str | bytes | os.PathLike) or not isinstance(images, Iterable)
-    sources = [images] if single else list(images)
-    # A folder among files is left to fail: expanding it would shift the results after it.
-    return find_images(sources) if sources and all(map(_is_folder, sources)) else sources
+def find_files(path: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    """A file itself, or a folder's files that have these suffixes."""
+    try:
+        is_a_folder = stat.S_ISDIR(path.stat().st_mode)
+    except OSError as error:
+        raise PreferError(f"cannot read {path}: {error.strerror}") from error
+    return list(_walk(path, suffixes, ())) if is_a_folder else [path]
 
 
-def _walk(folder: Path, ancestors: tuple[str, ...]) -> Iterator[Path]:
+def is_listed_image(member: str) -> bool:
+    """Whether searching would find this member of an archive, were it unpacked."""
+    steps = (step for step in member.split("/") if step not in (".", ".."))
+    return member.lower().endswith(IMAGE_SUFFIXES) and not any(map(_is_hidden, steps))
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in _SYSTEM_FOLDERS
+
+
+def _walk(folder: Path, suffixes: tuple[str, ...], ancestors: tuple[str, ...]) -> Iterator[Path]:
     real_path = os.path.realpath(folder)
     if real_path in ancestors:
         return  # a link back up the tree
@@ -49,11 +51,11 @@ def _walk(folder: Path, ancestors: tuple[str, ...]) -> Iterator[Path]:
         yield folder  # so that it gets an error row, like any unreadable file
         return
     for entry in entries:
-        if entry.name.startswith(".") or entry.name in _SYSTEM_FOLDERS:
+        if _is_hidden(entry.name):
             continue
-        if _is_folder(entry.path) if entry.is_symlink() else entry.is_dir():
-            yield from _walk(folder / entry.name, (*ancestors, real_path))
-        elif entry.name.lower().endswith(IMAGE_SUFFIXES) and _is_file_or_broken_link(entry):
+        if is_folder(entry.path) if entry.is_symlink() else entry.is_dir():
+            yield from _walk(folder / entry.name, suffixes, (*ancestors, real_path))
+        elif entry.name.lower().endswith(suffixes) and _is_file_or_broken_link(entry):
             yield folder / entry.name
 
 
@@ -65,6 +67,6 @@ def _is_file_or_broken_link(entry: os.DirEntry[str]) -> bool:
         return True
 
 
-def _is_folder(source: ImageSource) -> bool:
+def is_folder(source: object) -> bool:
     # Path.is_dir raises where it may not look, and takes "" for the working folder.
     return isinstance(source, str | os.PathLike) and os.path.isdir(source)  # noqa: PTH112

@@ -46,14 +46,18 @@ class ClassLookup:
         """The classes with this name, whatever its case, underscores or Unicode form."""
         return self._by_plain_name.get(plain_name(key), [])
 
-    def by_synonym(self, key: str) -> list[int]:
-        """The classes that have this prompt or synonym, or this among a name's commas."""
-        return self._by_plain_synonym.get(plain_name(key), [])
+    def matches(self, key: str) -> list[int]:
+        """As `exact` or `loose`, or else by a prompt, a synonym or a part of a name with commas."""
+        if found := self.exact(key) or self.loose(key):
+            return found
+        found = self._by_plain_synonym.get(plain := plain_name(key), [])
+        return [at for at in found if plain_name(self.names[at].split(",")[0]) == plain] or found
 
-    def find(self, key: str) -> list[int]:
+    def find(self, key: str, by_synonym: bool = False) -> list[int]:
+        """Refuses a key that only loosely matches several names."""
         if found := self.exact(key):
             return found
-        found = self.loose(key)
+        found = self.matches(key) if by_synonym else self.loose(key)
         if len(spellings := dict.fromkeys(self.names[at] for at in found)) > 1:
             raise PreferError(f"{quote(key)} matches each of {quote_some(spellings)}")
         return found

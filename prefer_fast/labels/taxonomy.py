@@ -1,5 +1,6 @@
 """The tree that a vocabulary's lineages form, and its cut at any level."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -76,6 +77,7 @@ class Taxonomy:
     def level(self, level: int) -> Level:
         return _in_order(self.above(np.arange(self.classes), level))
 
+    @cached_property
     def families(self) -> tuple[Level, np.ndarray, np.ndarray]:
         """Classes grouped so that every ancestor covers a run of groups.
 

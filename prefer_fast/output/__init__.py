@@ -1,34 +1,36 @@
-"""Results as a table, CSV, JSON Lines or an HTML page, written as they arrive."""
+"""Results as a table, CSV, JSON, Parquet or an HTML page, written as they arrive."""
 
-from collections.abc import Iterable, Iterator
-from typing import TextIO
+from collections.abc import Iterator
+from pathlib import Path
 
-from prefer_fast.choices import OutputFormat, check_choice
+from prefer_fast.choices import OutputFormat
+from prefer_fast.output import text
+from prefer_fast.output.destinations import text_output
 from prefer_fast.output.escaping import spreadsheet_text, terminal_text
 from prefer_fast.output.page import write_html
-from prefer_fast.output.row import Row
-from prefer_fast.output.text import write_csv, write_jsonl, write_table
+from prefer_fast.output.row import Columns, Row
+from prefer_fast.runtime.files import atomic_path
 
-__all__ = ["Row", "spreadsheet_text", "terminal_text", "write_rows"]
+__all__ = ["Columns", "Row", "spreadsheet_text", "terminal_text", "write_rows"]
+
+TEXT_WRITERS = {
+    "table": text.write_table,
+    "csv": text.write_csv,
+    "json": text.write_json,
+    "jsonl": text.write_jsonl,
+    "html": write_html,
+}
 
 
-def write_rows(rows: Iterable[Row], format: OutputFormat, stream: TextIO, top_k: int) -> int:
-    """Write rows of at most `top_k` labels each, and return how many were errors."""
-    check_choice("format", format, OutputFormat)
-    errors = 0
+def write_rows(
+    rows: Iterator[Row], format: OutputFormat, output: Path | None, columns: Columns
+) -> None:
+    """An `output` of None is stdout, which takes any format but Parquet."""
+    if format == "parquet" and output is not None:
+        from prefer_fast.output.parquet import write_parquet  # pyarrow is slow to import
 
-    def counted() -> Iterator[Row]:
-        nonlocal errors
-        for row in rows:
-            errors += row.error is not None
-            yield row
-
-    if format == "table":
-        write_table(counted(), stream)
-    elif format == "csv":
-        write_csv(counted(), stream, top_k)
-    elif format == "jsonl":
-        write_jsonl(counted(), stream)
+        with atomic_path(output) as draft:
+            write_parquet(rows, draft, columns)
     else:
-        write_html(counted(), stream)
-    return errors
+        with text_output(output) as stream:
+            TEXT_WRITERS[format](rows, stream, columns)

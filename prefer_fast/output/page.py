@@ -3,6 +3,7 @@
 import base64
 import io
 import os
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -10,9 +11,10 @@ from typing import Any, TextIO
 
 from prefer_fast.errors import PreferError
 from prefer_fast.output.escaping import html_text
-from prefer_fast.output.row import Row
+from prefer_fast.output.row import NO_LABEL, Columns, Row
 
 _THUMBNAIL_SIDE = 240
+_UNREADABLE = "(unreadable)"
 _ROWS_AT_ONCE = 64
 _THREADS = 4  # each holds a whole photo
 
@@ -29,6 +31,11 @@ _HEAD = """\
 body { display: flex; flex-direction: column; gap: 1rem; margin: 1.5rem }
 h1 { order: -2; margin: 0; font-size: 1.3rem }
 body > p { order: -1; margin: 0 }
+nav label { margin-right: 1rem; cursor: pointer }
+h2 { display: none; grid-column: 1 / -1; margin: .5rem 0 0; font-size: 1.1rem }
+body:has(#confidence:checked) figure { order: var(--doubt) }
+body:has(#label:checked) main > * { order: calc(var(--group) * 1003 + var(--doubt, -1)) }
+body:has(#label:checked) h2 { display: block }
 main { display: grid; gap: 1rem; grid-template-columns: repeat(auto-fill, minmax(220px, 1fr)) }
 figure { margin: 0; border: 1px solid #8886; border-radius: 6px; overflow: hidden;
   overflow-wrap: anywhere; content-visibility: auto; contain-intrinsic-height: auto 340px }
@@ -42,40 +49,55 @@ li span { flex: none; font-variant-numeric: tabular-nums }
 .error { border-color: #d33; background: #d332 }
 </style>
 <h1>prefer-fast results</h1>
+<nav>
+<label><input type="radio" name="order" id="input" checked> In input order</label>
+<label><input type="radio" name="order" id="confidence"> By confidence</label>
+<label><input type="radio" name="order" id="label"> Grouped by label</label>
+</nav>
 <main>
 """
 
 
-def write_html(rows: Iterator[Row], stream: TextIO) -> None:
+def write_html(rows: Iterator[Row], stream: TextIO, columns: Columns) -> None:
+    """Cards are written in input order. The style sheet alone groups and sorts them."""
     stream.write(_HEAD)
-    total = errors = 0
+    groups: dict[str, int] = {}
+    sizes: Counter[str] = Counter()
     with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as pool:
         while chunk := list(islice(rows, _ROWS_AT_ONCE)):
-            pending = [pool.submit(_thumbnail, r.path) if _has_file(r) else None for r in chunk]
-            for row, thumbnail in zip(chunk, pending, strict=True):
-                stream.write(_card(row, thumbnail.result() if thumbnail else ""))
-                errors += row.error is not None
-            total += len(chunk)
-    # The counts are known only now; the style sheet shows them at the top.
-    failed = f", {errors:,} unreadable" if errors else ""
-    stream.write(f"</main>\n<p>{total - errors:,} classified{failed}</p>\n</html>\n")
+            for row, image in zip(chunk, pool.map(_thumbnail_of, chunk), strict=True):
+                title = (
+                    _UNREADABLE if row.error is not None else [*row.captions(False), NO_LABEL][0]
+                )
+                sizes[title] += 1
+                stream.write(_card(row, image, groups.setdefault(title, len(groups)), columns))
+    # Counts are known only now. The largest group comes first, and those of no label last.
+    titles = sorted(groups, key=lambda title: (title in (NO_LABEL, _UNREADABLE), -sizes[title]))
+    for title in titles:
+        heading = f"<bdi>{html_text(title)}</bdi> ({sizes[title]:,})"
+        stream.write(f'<h2 class="g{groups[title]}">{heading}</h2>\n')
+    order = "".join(f".g{groups[title]}{{--group:{at}}}" for at, title in enumerate(titles))
+    failed = f", {sizes[_UNREADABLE]:,} unreadable" if sizes[_UNREADABLE] else ""
+    counts = f"{sizes.total() - sizes[_UNREADABLE]:,} classified{failed}"
+    stream.write(f"</main>\n<style>{order}</style>\n<p>{counts}</p>\n</html>\n")
 
 
-def _has_file(row: Row) -> bool:
-    return row.error is None and os.path.isfile(row.path)  # noqa: PTH113
+def _thumbnail_of(row: Row) -> str:
+    is_file = row.error is None and row.path and os.path.isfile(row.path)  # noqa: PTH113
+    return row.thumbnail or (thumbnail(row.path) if is_file else "")
 
 
-def _thumbnail(path: str) -> str:
+def thumbnail(source: Any) -> str:
+    """A small JPEG in base64, or nothing if this is no picture."""
     from prefer_fast.images import load_image  # the text formats need no Pillow
 
     try:
-        picture = load_image(path, _shrunk, least_side=_THUMBNAIL_SIDE)
+        picture = load_image(source, _shrunk, least_side=_THUMBNAIL_SIDE)
     except PreferError:
-        return ""  # the row came from an embedding
+        return ""
     encoded = io.BytesIO()
     picture.save(encoded, "JPEG", quality=80)
-    data = base64.b64encode(encoded.getvalue()).decode()
-    return f'<img alt="" src="data:image/jpeg;base64,{data}">'
+    return base64.b64encode(encoded.getvalue()).decode()
 
 
 def _shrunk(picture: Any) -> Any:
@@ -83,12 +105,16 @@ def _shrunk(picture: Any) -> Any:
     return picture
 
 
-def _card(row: Row, thumbnail: str) -> str:
-    caption = f"<figcaption>{html_text(row.path)}</figcaption>"
-    if row.error is not None:
-        return f'<figure class="error"><p>{html_text(row.error)}</p>{caption}</figure>\n'
+def _card(row: Row, image: str, group: int, columns: Columns) -> str:
+    doubt = round(1000 * (1 - row.probabilities[0])) if row.labels else 1001
+    error = " error" if row.error is not None else ""
     items = "".join(
         f'<li style="--p:{p:.0%}"><bdi>{html_text(text)}</bdi><span>{p:.1%}</span></li>'
-        for text, p in zip(row.captions(), row.probabilities, strict=True)
+        for text, p in zip(row.captions(columns.scores), row.probabilities, strict=True)
     )
-    return f"<figure>{thumbnail}<ol>{items}</ol>{caption}</figure>\n"
+    return (
+        f'<figure class="g{group}{error}" style="--doubt:{doubt}">'
+        + (f'<img alt="" src="data:image/jpeg;base64,{image}">' if image else "")
+        + (f"<ol>{items}</ol>" if items else f"<p>{html_text(row.error or NO_LABEL)}</p>")
+        + f"<figcaption>{html_text(row.place())}</figcaption></figure>\n"
+    )

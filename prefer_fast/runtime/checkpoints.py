@@ -2,15 +2,17 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import groupby
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from prefer_fast import limits
 from prefer_fast.errors import PreferError
 from prefer_fast.runtime.distributed import World
-from prefer_fast.runtime.files import PathLike, check_writable, is_stream, lock
+from prefer_fast.runtime.files import DRAFT_FOLDERS, PathLike, check_writable, is_stream, lock
+from prefer_fast.runtime.prefetch import paired
 from prefer_fast.runtime.tensor_file import (
     Format,
     TensorRecord,
@@ -25,8 +27,8 @@ _FORMAT = Format("prefer-fast checkpoint", 1, limits.MAX_CLASSIFIER_BYTES)
 
 
 def replay(
-    steps: Sequence[Step],
-    compute: Callable[[Sequence[Step]], Iterator[TensorRecord]],
+    steps: Iterable[Step],
+    compute: Callable[[Any], Iterator[TensorRecord]],
     inputs: Callable[[Step], object],
     folder: PathLike | None,
 ) -> Iterator[TensorRecord]:
@@ -39,15 +41,25 @@ def replay(
         yield from compute(steps)
         return
     Path(folder).mkdir(parents=True, exist_ok=True)
-    paths = [Path(folder, f"{content_hash(inputs(step))}.step") for step in steps]
-    done = [path.exists() for path in paths]
-    fresh = compute([step for step, stored in zip(steps, done, strict=True) if not stored])
-    for step, path, stored in zip(steps, paths, done, strict=True):
-        record = _stored(path) if stored else None
-        if record is None:
-            record = next(compute([step]) if stored else fresh)
-            write_record(path, _FORMAT, record)
-        yield record
+
+    def compute_lazily(located: Iterator[tuple[Step, Path]]) -> Iterator[TensorRecord]:
+        missing = (step for step, _ in located)
+        return compute(list(missing) if isinstance(steps, list) else missing)
+
+    located = ((step, Path(folder, f"{content_hash(inputs(step))}.step")) for step in steps)
+    # Reading ahead stops at a stored step, so a long run of them is never held.
+    for are_stored, run in groupby(located, lambda pair: pair[1].exists()):
+        if are_stored:
+            for step, path in run:
+                yield _stored(path) or _store(path, next(compute([step])))
+        else:
+            for (_, path), record in paired(compute_lazily, run):
+                yield _store(path, record)
+
+
+def _store(path: Path, record: TensorRecord) -> TensorRecord:
+    write_record(path, _FORMAT, record)
+    return record
 
 
 def _stored(path: Path) -> TensorRecord | None:
@@ -68,11 +80,12 @@ def resume_folder(output: PathLike | None, world: World) -> Iterator[Path | None
     target = Path(output).resolve()
     folder = target.with_name(f"{target.name}.resume")
     folder.mkdir(exist_ok=True)
-    if not world.is_main:
-        yield folder
-        world.gather(None)  # rank 0 clears the steps only when every rank is done with them
-        return
     with ExitStack() as held:
+        held.callback(DRAFT_FOLDERS.reset, DRAFT_FOLDERS.set({target: folder}))
+        if not world.is_main:
+            yield folder
+            world.gather(None)  # rank 0 clears the steps only when every rank is done with them
+            return
         if sys.platform != "win32":  # Windows cannot open a folder
             descriptor = os.open(folder, os.O_RDONLY)
             held.callback(os.close, descriptor)

@@ -3,9 +3,11 @@
 import atexit
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -43,13 +45,27 @@ class World:
         if self.size == 1:
             return [item]
         items: list[Any] = [None] * self.size
-        try:
+        with self._meeting():
             dist.all_gather_object(items, item, group=self.group)
+        return items
+
+    def collect(self, item: Item) -> list[Item]:
+        """Every rank's item on rank 0, and on the others only their own."""
+        if self.size == 1:
+            return [item]
+        items: list[Any] | None = [None] * self.size if self.is_main else None
+        with self._meeting():
+            dist.gather_object(item, items, dst=0, group=self.group)
+        return items or [item]
+
+    @contextmanager
+    def _meeting(self) -> Iterator[None]:
+        try:
+            yield
         except RuntimeError as error:
             raise PreferError(
                 f"rank {self.rank} lost another rank, so the job stops: {first_line(error):.200}"
             ) from error
-        return items
 
     def agree(self, what: str, value: object) -> None:
         """Refuse to go on if the ranks were given different work."""
@@ -66,6 +82,29 @@ class World:
         for start in range(0, steps, self.size):
             gathered = self.gather(next(results, None))
             yield from gathered[: steps - start]  # type: ignore[misc]
+
+    def parts_in_order(
+        self, own: Iterator[tuple[Item, bool]], parts: int, to_all: bool
+    ) -> Iterator[Item]:
+        """As `in_order`, for parts that each give results up to one marked as their last.
+
+        Only rank 0 gets any, unless `to_all`. Ranks meet after every result, so that a long part
+        is not taken for a lost machine, and a result waits only for the earlier parts of its round.
+        """
+        for start in range(0, parts, self.size):
+            waiting: list[list[Item]] = [[] for _ in range(self.size)]
+            is_busy = start + self.rank < parts
+            while True:
+                result, is_last = next(own) if is_busy else (None, True)
+                is_busy = not is_last
+                results = self.gather(result) if to_all else self.collect(result)
+                for held, one in zip(waiting, results, strict=False):
+                    held += [one] if one is not None and (to_all or self.is_main) else []
+                yield from waiting[0]
+                waiting[0].clear()
+                if not any(self.gather(is_busy)):
+                    break
+            yield from chain.from_iterable(waiting)
 
 
 def _leave() -> None:

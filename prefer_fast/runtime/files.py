@@ -3,13 +3,18 @@
 import os
 import secrets
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
+from types import MappingProxyType
 
 from prefer_fast.errors import PreferError
 
 PathLike = str | os.PathLike[str]
+
+# Where a running job keeps its output's draft, so that the next run clears what a kill leaves.
+DRAFT_FOLDERS: ContextVar[Mapping[Path, Path]] = ContextVar("drafts", default=MappingProxyType({}))
 
 
 def read_text(path: PathLike) -> str:
@@ -41,17 +46,15 @@ def is_stream(path: PathLike) -> bool:
 
 
 @contextmanager
-def atomic_path(path: PathLike, scratch: Path | None = None) -> Iterator[Path]:
-    """A path to write to, with the same suffix, that replaces `path` if the block succeeds.
-
-    It lies beside `path`, or in the folder `scratch` on the same file system.
-    """
+def atomic_path(path: PathLike) -> Iterator[Path]:
+    """A path to write to, with the same suffix, that replaces `path` if the block succeeds."""
     check_writable(path)
     if is_stream(path):
         yield Path(path)
         return
     target = Path(path).resolve()
-    draft = (scratch or target.parent) / f".{secrets.token_hex(8)}.draft{target.suffix}"
+    folder = DRAFT_FOLDERS.get().get(target, target.parent)
+    draft = folder / f".{secrets.token_hex(8)}.draft{target.suffix}"
     try:
         draft.touch()
         mode = (target if target.exists() else draft).stat().st_mode

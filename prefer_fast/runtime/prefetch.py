@@ -24,3 +24,21 @@ def prefetch(
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def paired(
+    transform: Callable[[Iterator[Item]], Iterable[Result]], items: Iterable[Item]
+) -> Iterator[tuple[Item, Result]]:
+    """Each item with its result, from a `transform` that reads ahead.
+
+    `itertools.tee` would keep dozens of spent items alive, and one can be a hundred megabytes.
+    """
+    waiting: deque[Item] = deque()
+
+    def remembered() -> Iterator[Item]:
+        for item in items:
+            waiting.append(item)
+            yield item
+
+    for result in transform(remembered()):
+        yield waiting.popleft(), result

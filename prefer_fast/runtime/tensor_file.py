@@ -53,21 +53,19 @@ def checksum(tensors: dict[str, Tensor], header: str) -> str:
 
 
 def write_record(
-    path: PathLike, kind: Format, record: TensorRecord, scratch: Path | None = None
+    path: PathLike, kind: Format, record: TensorRecord, scratch: object = None
 ) -> None:
     tensors = {name: tensor.contiguous() for name, tensor in record.tensors.items()}
     header = json.dumps({"format": kind.name, "version": kind.version, **record.notes})
     metadata = {_KEY: f"{checksum(tensors, header)} {header}"}
-    write_safetensors(path, tensors, metadata, scratch)
+    write_safetensors(path, tensors, metadata)
 
 
-def write_safetensors(
-    path: PathLike, tensors: dict[str, Tensor], metadata: dict[str, str], scratch: Path | None
-) -> None:
+def write_safetensors(path: PathLike, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
     if is_stream(path):  # safetensors would put a file in its place
         raise PreferError(f"cannot write {path}: it is not a regular file")
     try:
-        with atomic_path(path, scratch) as draft:
+        with atomic_path(path) as draft:
             save_file(tensors, draft, metadata)
     except SafetensorError as error:
         raise PreferError(f"cannot write {path}: {first_line(error)}") from error

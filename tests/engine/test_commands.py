@@ -103,7 +103,7 @@ def test_edit_keeps_removes_and_adds(run, saved, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("classify", "Missing argument"),
+        ("classify --classifier SAVED", "give some images"),
         ("classify PICTURES", "either --classifier"),
         ("classify PICTURES --classifier SAVED --top-k 0", "--top-k"),
         ("classify PICTURES --classifier SAVED --keep 3", "go with --labels"),
@@ -112,7 +112,7 @@ def test_edit_keeps_removes_and_adds(run, saved, tmp_path):
         ("classify PICTURES --classifier SAVED --device tpu", "unknown device"),
         ("classify nowhere --classifier SAVED", "cannot read nowhere"),
         ("classify wide.npy --classifier SAVED", "has 64 channels"),
-        ("classify wide.npy PICTURES --classifier SAVED", "only input"),
+        ("classify wide.npy PICTURES --classifier SAVED", "channels"),
         ("classify pickled.npy --classifier SAVED", "cannot read embeddings"),
         ("classify cut.npz --classifier SAVED", "cannot read embeddings"),
         ("classify torch.npz --classifier SAVED", "no array named embeddings"),
@@ -122,7 +122,10 @@ def test_edit_keeps_removes_and_adds(run, saved, tmp_path):
         ("classify . --classifier SAVED -o photo.png", "is a picture"),
         ("classify PICTURES --classifier SAVED -o photo.png", "is a picture"),
         ("classify PICTURES --classifier SAVED -o link", "is a picture"),
-        ("classify PICTURES --classifier SAVED -o out.json", "table, csv, jsonl, html"),
+        (
+            "classify PICTURES --classifier SAVED -o out.xlsx",
+            "table, csv, json, jsonl, parquet, html",
+        ),
         ("build labels.txt -o model.safetensors", "part of a model"),
         ("embed PICTURES -o SAVED", "is a classifier"),
         ("build labels.txt -o two.npz", "is a file of embeddings"),

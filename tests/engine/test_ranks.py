@@ -5,6 +5,8 @@ import os
 import socket
 import subprocess
 import sys
+import tarfile
+from itertools import product
 
 import numpy as np
 import pytest
@@ -47,18 +49,28 @@ def free_port():
 
 
 def test_two_ranks_give_one_processs_results(run, model_folder, pictures, tmp_path):
-    (tmp_path / "labels.txt").write_text("\n".join(many_labels(599) + many_labels(1)))
+    labels = [f"{name.split()[0]} > {name}" for name in many_labels(599) + many_labels(1)]
+    (tmp_path / "labels.txt").write_text("\n".join(labels))
+    files, shards = pf.find_images(pictures), [tmp_path / f"{n}.tar" for n in range(4)]
+    for shard, some in zip(shards, (files[:5], files[5:80], [], files[80:]), strict=True):
+        with tarfile.open(shard, "w") as archive:
+            for file in some:
+                archive.add(file, file.name)
+    questions = {"top": [], "level": ["--level=1", "--scores"], "sure": ["--confidence=0.1"]}
 
     def commands(folder):
         folder.mkdir()
-        classify = "classify", pictures, "--classifier", folder / "c", "--top-k", 400, "-o"
+        classify = "classify", pictures, *shards, "--classifier", folder / "c", "-k400", "-o"
         return [
             [*map(str, arguments), "--device=cpu", "--precision=float32"]
             for arguments in (
                 ("build", tmp_path / "labels.txt", "-o", folder / "c", "--model", model_folder),
-                (*classify, folder / "images.jsonl"),
-                (*classify, folder / "classes.jsonl", "--split", "classes"),
-                ("embed", pictures, "-o", folder / "e.npy", "--model", model_folder),
+                *(
+                    (*classify, folder / f"{name}-{split}.jsonl", "--split", split, *options)
+                    for name, options in questions.items()
+                    for split in ("images", "classes")
+                ),
+                ("embed", *shards, "-o", folder / "e.npy", "--model", model_folder),
             )
         ]
 
@@ -75,14 +87,17 @@ def test_two_ranks_give_one_processs_results(run, model_folder, pictures, tmp_pa
     matrices = (pf.Classifier.load(folder / "c").matrix() for folder in (one, two))
     torch.testing.assert_close(*matrices, atol=1e-4, rtol=0)
     np.testing.assert_allclose(np.load(two / "e.npy"), np.load(one / "e.npy"), atol=1e-5)
-    expected = [json.loads(line) for line in (one / "images.jsonl").read_text().splitlines()]
-    for name in ("images.jsonl", "classes.jsonl"):
-        found = map(json.loads, (two / name).read_text().splitlines())
+    for name, split in product(questions, ("images", "classes")):
+        expected, found = (
+            map(json.loads, path.read_text().splitlines())
+            for path in (one / f"{name}-images.jsonl", two / f"{name}-{split}.jsonl")
+        )
         for row, single in zip(found, expected, strict=True):
             assert (row["path"], row.get("error")) == (single["path"], single.get("error"))
             assert row.get("ids", [])[:3] == single.get("ids", [])[:3]
             probabilities = pytest.approx(single.get("probabilities", []), rel=1e-3)
             assert row.get("probabilities", []) == probabilities
+            assert row.get("scores", []) == pytest.approx(single.get("scores", []), abs=1e-3)
 
 
 def test_a_dead_rank_stops_the_job_and_the_next_run_resumes_it(run, model_folder, tmp_path):

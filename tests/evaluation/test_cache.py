@@ -22,6 +22,7 @@ def encoded(folders, tmp_path, monkeypatch):
         seen, embed_groups = [], encoder.embed_groups
 
         def counting(groups):
+            groups = list(groups)
             seen.extend(map(len, groups))
             return embed_groups(groups)
 

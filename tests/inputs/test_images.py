@@ -11,7 +11,7 @@ import torch
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from prefer_fast import PreferError
-from prefer_fast.images import as_image_list, find_images, load_image
+from prefer_fast.images import find_images, load_image, stream_images
 
 # Four flat quarters, so that lossy formats stay close and any turn or flip shows.
 QUARTERS = [[(220, 40, 40), (40, 180, 40)], [(40, 40, 200), (255, 255, 255)]]
@@ -239,13 +239,15 @@ def test_finding_nothing(tmp_path):
 def test_lists_of_sources(save, tmp_path):
     path = save(PICTURE, "png")
     for one in path, str(path), tmp_path, [tmp_path], PICTURE, PIXELS, np.array([str(path)]):
-        (source,) = as_image_list(one)
+        (source,) = list(stream_images(one).sources)
         assert_shows(load_image(source))
     batch = np.stack([PIXELS] * 3)
     for three in batch, torch.from_numpy(batch), iter([path, PICTURE, PIXELS]):
-        assert [load_image(source).size for source in as_image_list(three)] == [PICTURE.size] * 3
-    assert as_image_list([path, tmp_path]) == [path, tmp_path]
-    assert as_image_list([]) == []
+        assert [load_image(source).size for source in list(stream_images(three).sources)] == [
+            PICTURE.size
+        ] * 3
+    assert list(stream_images([path, tmp_path]).sources) == [path, tmp_path]
+    assert list(stream_images([]).sources) == []
 
 
 def test_a_link_to_a_pipe_is_passed_over_and_a_broken_link_is_not(tmp_path):

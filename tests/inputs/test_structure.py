@@ -141,7 +141,7 @@ def test_levels_and_families_agree_with_the_paths(paths):
         found = taxonomy.nodes.take(nodes[groups]).paths()
         assert found == [" > ".join(path[:level]) for path in paths]
         assert len(nodes) == len(set(found))
-    (_, groups), ancestors, runs = taxonomy.families()
+    (_, groups), ancestors, runs = taxonomy.families
     assert len(ancestors) == len({path[:end] for path in paths for end in range(1, len(path))})
     for node, (first, end) in zip(ancestors, runs, strict=True):
         prefix = tuple(taxonomy.nodes.path(node).split(" > "))

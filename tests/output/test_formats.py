@@ -4,25 +4,21 @@ import io
 import json
 import os
 from html.parser import HTMLParser
-from typing import get_args
 
 import pytest
 from PIL import Image
 
-from prefer_fast import PreferError
-from prefer_fast.choices import OutputFormat
-from prefer_fast.output import Row, spreadsheet_text, terminal_text, write_rows
+from prefer_fast.output import TEXT_WRITERS, Columns, Row, spreadsheet_text, terminal_text
 
 GOOD = Row("a.jpg", ["dog", "tench, Tinca"], None, [0.75, 0.125])
 WITH_IDS = Row("b.jpg", ["crane", "crane"], ["n1", "n2"], [0.5, 0.25])
 BAD = Row("bad.jpg", [], None, [], "the file is empty")
-FORMATS = get_args(OutputFormat)
+FORMATS = list(TEXT_WRITERS)
 
 
 def written(rows, format, top_k=2):
     stream = io.StringIO()
-    errors = write_rows(iter(rows), format, stream, top_k)
-    assert errors == sum(row.error is not None for row in rows)
+    TEXT_WRITERS[format](iter(rows), stream, Columns(top_k, any(row.ids for row in rows)))
     return stream.getvalue()
 
 
@@ -50,7 +46,7 @@ def test_table():
 
 
 def test_csv():
-    assert written([GOOD, BAD], "csv", top_k=5).splitlines() == [
+    assert written([GOOD, BAD], "csv").splitlines() == [
         "path,label_1,probability_1,label_2,probability_2,error",
         'a.jpg,dog,0.75,"tench, Tinca",0.125,',
         "bad.jpg,,,,,the file is empty",
@@ -66,7 +62,9 @@ def test_csv_has_its_id_columns_though_errors_come_first():
 
 
 def test_jsonl():
-    assert list(map(json.loads, written([GOOD, BAD, WITH_IDS], "jsonl").splitlines())) == [
+    assert list(
+        map(json.loads, (written([GOOD, BAD], "jsonl") + written([WITH_IDS], "jsonl")).splitlines())
+    ) == [
         {"path": "a.jpg", "labels": GOOD.labels, "probabilities": [0.75, 0.125]},
         {"path": "bad.jpg", "error": "the file is empty"},
         {
@@ -93,7 +91,7 @@ def test_html_has_a_thumbnail_only_for_an_image_file(tmp_path):
 def test_markup_stays_text_in_html():
     markup = '"><script>alert(1)</script>&amp;é'
     page = Page(written([Row(markup, [markup], None, [1]), Row("x", [], None, [], markup)], "html"))
-    assert page.texts.count(markup) == 3
+    assert page.texts.count(markup) == 4
     assert "script" not in [tag for tag, _ in page.tags]
 
 
@@ -102,7 +100,7 @@ def test_control_characters_and_undecodable_names_never_reach_the_stream(format)
     text = os.fsdecode(b"caf\xe9\x1b[2J\r\n") + "\x9b\u202e"
     output = written([Row(text, [], None, [], text), Row(text, [text], [text], [1.0])], format)
     assert output.replace("\n", "").isprintable()
-    assert ("caf\\udce9" if format == "jsonl" else "caf\\xe9\\x1b[2J\\r\\n") in output
+    assert ("caf\\udce9" if "json" in format else "caf\\xe9\\x1b[2J\\r\\n") in output
 
 
 @pytest.mark.parametrize("text", ["=1+1", "+1", "-1", "@SUM(A1)", "  =1", "＝1"])
@@ -125,7 +123,7 @@ def test_rows_are_written_as_they_come(format):
         yield from [GOOD] * 200
         assert stream.getvalue().count("a.jpg") >= 190
 
-    assert write_rows(rows(), format, stream, 2) == 0
+    TEXT_WRITERS[format](rows(), stream, Columns(2))
     assert stream.getvalue().count("a.jpg") == 200
 
 
@@ -133,8 +131,3 @@ def test_rows_are_written_as_they_come(format):
 def test_only_errors_or_no_rows(format):
     assert "the file is empty" in written([BAD], format)
     assert ".jpg" not in written([], format)
-
-
-def test_unknown_format():
-    with pytest.raises(PreferError, match="format must be one of"):
-        written([], "xml")

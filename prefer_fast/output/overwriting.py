@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from prefer_fast.errors import PreferError
+from prefer_fast.runtime.files import PathLike
 
 PICTURE, CLASSIFIER, EMBEDDINGS = "a picture", "a classifier", "a file of embeddings"
 _MODEL = "part of a model, or another program's tensors"
@@ -13,7 +14,7 @@ _ZIP_OR_PICKLE = (b"PK", b"\x80")
 
 
 def protect_inputs(
-    output: Path | None, inputs: Iterable[str | Path | None], writes: str | None = None
+    output: Path | None, inputs: Iterable[PathLike | None], writes: str | None = None
 ) -> None:
     """Files are also known by their kind, since the inputs may only imply them.
 
@@ -41,6 +42,23 @@ def _kind_of(path: Path) -> str | None:
         return PICTURE
     if suffixes & {".npy", ".npz"}:
         return EMBEDDINGS
+    if suffixes & {".parquet", ".pq"}:
+        return _kind_of_table(path)
+    if suffixes & {".tar", ".zip"}:
+        return "an archive"
     with path.open("rb") as stream:
         is_checkpoint = path.suffix in _TORCH_SUFFIXES and stream.read(2).startswith(_ZIP_OR_PICKLE)
     return _MODEL if is_checkpoint or path.name == "open_clip_config.json" else None
+
+
+def _kind_of_table(path: Path) -> str | None:
+    """`-o shards/*.parquet` must not cost a data set, but our own results can be replaced."""
+    import pyarrow.parquet as pq
+
+    try:
+        schema = pq.read_schema(path)
+    except (OSError, ValueError):
+        return None
+    if b"notes" in (schema.metadata or {}) and "embedding" in schema.names:
+        return EMBEDDINGS
+    return None if {"probabilities", "error"} <= set(schema.names) else "another program's table"

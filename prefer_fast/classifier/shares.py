@@ -1,0 +1,41 @@
+"""One rank's share of a classifier's classes, read without the rest of the file.
+
+The file's checksum needs all of it, so its header also has one for each block of classes.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from prefer_fast.classifier import file_format, state
+from prefer_fast.classifier.state import Contents
+from prefer_fast.errors import PreferError
+from prefer_fast.labels import Vocabulary
+from prefer_fast.runtime.distributed import World
+from prefer_fast.runtime.files import PathLike
+from prefer_fast.runtime.tensor_file import checksum
+
+
+class Share(NamedTuple):
+    first: int  # the position of its first class
+    vocabulary: Vocabulary  # of all classes
+    digest: Callable[[], str]  # of the whole classifier
+
+
+def own_classes(classes: int, world: World) -> range:
+    if classes < world.size:
+        raise PreferError(f"{classes} classes cannot be split across {world.size} ranks")
+    return range(*(classes * rank // world.size for rank in (world.rank, world.rank + 1)))
+
+
+def take_share(whole: Contents, world: World) -> tuple[Contents, Share]:
+    own = own_classes(len(whole.vocabulary), world)
+
+    def digest() -> str:
+        return checksum(file_format.to_record(whole).tensors, repr(whole.model))
+
+    contents = whole if world.size == 1 else state.take(whole, list(own))
+    return contents, Share(own.start, whole.vocabulary, digest)
+
+
+def read_share(path: PathLike, world: World) -> tuple[Contents, Share]:
+    return take_share(file_format.load(path), world)

@@ -1,0 +1,1 @@
+"""Long runs over many images: shared between ranks, resumable, and streamed in input order."""
