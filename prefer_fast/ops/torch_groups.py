@@ -8,6 +8,8 @@ from prefer_fast.ops.chunks import chunk_elements, row_chunks, spans
 from prefer_fast.ops.ranking import topk_of_logits
 from prefer_fast.ops.torch_scoring import Weights
 
+_LOGITS_HELD = 1 << 25
+
 
 def cell_logits(
     images: Tensor,
@@ -26,17 +28,26 @@ def cell_logits(
     classes = torch_scoring.count_classes(weights)
     sums = images.new_empty((batch, cells), dtype=torch.float32)
     peaks = torch.empty_like(sums)
-    elements = chunk_elements(images.device, roomy=batch > 32)
-    for some in spans(cells, max(1, elements // (cell * max(batch, channels)))):
+    # A short batch's logits are far fewer than the weights, and so cheaper to put in order.
+    is_short = batch * classes <= _LOGITS_HELD
+    held = torch_scoring.scaled_logits(images, weights, 1.0) if is_short else None
+    elements = chunk_elements(images.device, roomy=not is_short)
+    for some in spans(
+        cells, max(1, elements // cell // (batch if is_short else max(batch, channels)))
+    ):
         # With a cell's classes far apart, reducing it is an element-wise operation.
         columns = slots[some].T.flatten()
         spare = torch.zeros_like(columns, dtype=torch.float32)
         spare.masked_fill_(columns == classes, -torch.inf)
-        gathered = _gather(weights, columns.clamp(max=classes - 1))
-        logits = torch_scoring.scaled_logits(images, gathered, 1.0)
+        columns = columns.clamp(max=classes - 1).long()
+        if held is None:
+            logits = torch_scoring.scaled_logits(images, _gather(weights, columns), 1.0)
+        else:
+            logits = held.gather(1, columns.expand(batch, -1))
         logits = torch.add(spare, logits, alpha=scale, out=logits).unflatten(1, (cell, -1))
         peaks[:, some] = peak = logits.amax(1)
-        sums[:, some] = logits.sub_(peak[:, None]).exp_().sum(1).log_()
+        # Lower exponents would give denormal numbers, which a CPU is very slow at.
+        sums[:, some] = logits.sub_(peak[:, None]).clamp_(min=-80).exp_().sum(1).log_()
     peaks += common
     return sums.add_(peaks), peaks
 
