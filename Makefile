@@ -5,7 +5,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --benchmark-di
 KERNEL_TESTS := tests/ops --ignore tests/ops/test_compiled_kernels.py
 MAIN_JOB := tests/engine/test_main_job.py
 
-.PHONY: demo test lint format benchmark simulate gpu-test gpu-benchmark check-install
+.PHONY: demo test lint format benchmark simulate test-oldest gpu-test gpu-benchmark check-install
 
 demo: .venv/installed
 	$(BIN)/python examples/classify_folder.py
@@ -33,6 +33,12 @@ simulate: .venv/installed
 	SIMULATE=sm_90,cuda $(PYTEST) tests/engine tests/evaluation tests/ops/test_head.py \
 		tests/simulator/test_simulator.py --ignore $(MAIN_JOB) --ignore tests/evaluation/test_accuracy.py
 	SIMULATE=sm_90,cuda $(BIN)/pytest -q $(MAIN_JOB)
+
+# The oldest torch and Triton that pyproject.toml allows, in an environment of their own.
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python -m pip install --quiet --editable ".[dev]" "torch==2.11.*" "triton==3.6.*"
+	$(subst $(BIN),.venv-oldest/bin,$(PYTEST))
 
 # These two are for a GPU host that has torch, triton, numpy, pytest and pytest-xdist, and no way
 # to install more. Compiling kernels is most of the tests' time, hence the workers.

@@ -25,7 +25,9 @@ photos = sys.argv[1:] or [files("skimage") / "data" / name for name in samples]
 
 classifier = pf.Classifier.build({parent: names.split(", ") for parent, names in COCO.items()})
 embeddings = classifier.encoder.embed_images(photos).embeddings
-coarse, fine = (classifier.predict_embeddings(embeddings, 1, level=n, min_score=FLOOR) for n in (1, 2))
+coarse, fine = (
+    classifier.predict_embeddings(embeddings, 1, level=n, min_score=FLOOR) for n in (1, 2)
+)
 for photo, top, leaf in zip(pf.find_images(photos), coarse, fine, strict=True):
     tags = [f"{row.labels[0]} ({row.probabilities[0]:.0%})" for row in (top, leaf) if row.labels]
     print(f"{photo.name:24}", " > ".join(tags) or "none of these")

@@ -134,12 +134,12 @@ def _open(file: IO[bytes]) -> Image.Image:
             cause = f"its {name} header is damaged"
 
     # Used directly: registering the plugin would change what the host's Image.open accepts.
-    import pillow_heif
+    import pi_heif
 
-    if not pillow_heif.is_supported(prefix):
+    if not pi_heif.is_supported(prefix):
         raise PreferError(cause)
     file.seek(0)
-    return pillow_heif.HeifImageFile(file)
+    return pi_heif.HeifImageFile(file)
 
 
 def _from_array(source: Any) -> Image.Image:

@@ -10,7 +10,7 @@ _SYNONYMS_A_LINE = 8  # more would not fit CLIP's context
 def wordings(vocabulary: Vocabulary, position: int, verbatim: bool = False) -> list[str]:
     """The class's name, then lines such as `crane, Grus (wading bird)` if it has more to say.
 
-    The name weighs as much as the lines together; docs/inputs.md has the measurements. A class's
+    The name weighs as much as the lines together; docs/taxonomies.md says why. A class's
     own prompt replaces its name and its parent. Verbatim texts are neither cleaned nor joined.
     """
     prompt = vocabulary.prompts[position] if vocabulary.prompts else None

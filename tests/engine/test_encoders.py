@@ -1,13 +1,18 @@
+import html
 import json
+import re
+import string
 from pathlib import Path
 
 import open_clip
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw
 from skimage import data
+from tokenizers import Tokenizer
 
 import prefer_fast as pf
 from prefer_fast.encoders.naming import exact_name, source_of
@@ -32,6 +37,17 @@ def assert_matches(encoder, model, tokenizer, preprocess, tolerance=1e-5):
     torch.testing.assert_close(encoder.embed_images(PHOTOS).embeddings, images, **close)
 
 
+def siglip_tokens(texts):
+    """As SigLIP's authors prepare text, from the bare vocabulary file."""
+    tokenizer = Tokenizer.from_file(hf_hub_download("timm/ViT-B-16-SigLIP", "tokenizer.json"))
+    tokenizer.enable_truncation(64)
+    tokenizer.enable_padding(length=64, pad_id=1)
+    words = [
+        re.sub(f"[{re.escape(string.punctuation)}]", "", html.unescape(t)).split() for t in texts
+    ]
+    return torch.tensor([tokenizer.encode(" ".join(some).lower()).ids for some in words])
+
+
 @pytest.mark.parametrize(
     ("ours", "theirs", "tower"),
     [
@@ -44,7 +60,7 @@ def test_real_weights_give_open_clips_embeddings_and_probabilities(ours, theirs,
     encoder = pf.Encoder(ours, precision="float32")
     model, preprocess = open_clip.create_model_from_pretrained(*theirs)
     assert type(encoder.text) is tower
-    tokenizer = getattr(encoder.text, "tokenizer", open_clip.SimpleTokenizer())
+    tokenizer = siglip_tokens if tower is PaddedTextTower else open_clip.SimpleTokenizer()
     assert_matches(encoder, model.eval(), tokenizer, preprocess)
     assert encoder.text.tokenize_templates(LABELS, TEMPLATES).cut == len(TEMPLATES)
 
