@@ -47,6 +47,7 @@ class Question:
 
 
 def _between(name: str, value: Any, lowest: int, kind: str) -> float | None:
+    value = value.item() if getattr(value, "ndim", None) == 0 else value
     if value is not None and (not isinstance(value, Real) or not lowest < float(value) < 1):
         raise PreferError(f"{name} must be {kind}, between {lowest} and 1; got {value!r}")
     return None if value is None else float(value)

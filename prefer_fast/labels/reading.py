@@ -104,9 +104,11 @@ def _as_document(value: Any, depth: int = 0) -> Any:
     check_depth(depth // 2, value)  # a level of a tree is an object and a list
     if isinstance(value, Mapping):
         return tuple((str(key), _as_document(item, depth + 1)) for key, item in value.items())
-    if isinstance(value, list | tuple):
+    if isinstance(value, Set):
+        value = sorted(value, key=str)
+    if isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0:
         return [_as_document(item, depth + 1) for item in value]
-    value = value.item() if hasattr(value, "item") and not getattr(value, "ndim", 0) else value
+    value = value.item() if hasattr(value, "item") else value
     if isinstance(value, float):  # how pandas holds a gap, and whole numbers beside one
         return None if math.isnan(value) else int(value) if value.is_integer() else value
     return value

@@ -18,6 +18,8 @@ from prefer_fast.labels.vocabulary import (
 )
 
 _PATH = re.compile(r" > (?![-+$€£.]?\d)")  # `age > 65` is no path
+_TIGHT_PATH = re.compile(r"\w ?> ?[^\W\d]")  # `Shoes>Boots`, if most labels are like it
+_WHOLE_FLOAT = re.compile(r"-?\d+\.0")
 _NO_PARENT_IDS = {"0", "-1", "null", "none", "nan", "n/a", "\\n"}  # what databases write at the top
 
 
@@ -30,7 +32,7 @@ def with_structure(
         return flat
     parents: Sequence[Any] | None = None
     if any(extras.get("parent_id", ())):
-        parents = _by_id(flat, _as_texts(extras["parent_id"]))
+        parents = _by_id(flat, _as_parents(flat, extras["parent_id"]))
     elif "parent" in extras:
         parents = _from_parent_column(flat, extras["parent"])
     prompts = _as_texts(extras["prompt"]) if "prompt" in extras else None
@@ -40,23 +42,29 @@ def with_structure(
 
 def split_paths(vocabulary: Vocabulary) -> Vocabulary:
     """Names such as `Apparel > Shoes > Boots` become a name under its parents."""
-    if vocabulary.parents or not _PATH.search("\n".join(vocabulary.names)):
+    names, text = vocabulary.names, "\n".join(vocabulary.names)
+    if vocabulary.parents or ">" not in text:
         return vocabulary
-    parents, _, names = zip(*(name.rpartition(PATH_MARK) for name in vocabulary.names), strict=True)
-    steps = {path: [step.strip() for step in path.split(PATH_MARK)] for path in set(parents) - {""}}
-    return Vocabulary(
-        [name.strip() for name in names],
-        vocabulary.ids,
-        vocabulary.prompts,
-        vocabulary.synonyms,
-        list(map(steps.get, parents)),
-    )
+    if not _PATH.search(text) and 2 * sum(map(bool, map(_TIGHT_PATH.search, names))) <= len(names):
+        return vocabulary
+    parents, _, leaves = zip(*(name.rpartition(">") for name in names), strict=True)
+    others = vocabulary.ids, vocabulary.prompts, vocabulary.synonyms
+    return Vocabulary(list(map(str.strip, leaves)), *others, parents)
 
 
 def _as_texts(values: Sequence[Any]) -> list[str]:
     if odd := [value for value in values if value is not None and type(value) not in (str, int)]:
         raise PreferError(f"a prompt or a parent's id must be text; got {quote(odd[0])}")
     return ["" if value is None else str(value).strip(columns.SPACES) for value in values]
+
+
+def _as_parents(flat: Vocabulary, cells: Sequence[Any]) -> list[str]:
+    """pandas writes 7 as 7.0 in a column that has gaps."""
+    ids = set(flat.ids or ())
+    return [
+        text if text in ids or not _WHOLE_FLOAT.fullmatch(text) else text[:-2]
+        for text in _as_texts(cells)
+    ]
 
 
 def _split_synonyms(cells: Sequence[Any]) -> list[Any]:
@@ -73,7 +81,7 @@ def _from_parent_column(flat: Vocabulary, cells: Sequence[Any]) -> Sequence[Any]
     """The column holds whole lineages, or else each class's parent by id or by name."""
     if any(isinstance(cell, list | tuple) or ">" in str(cell) for cell in cells):
         return cells
-    parents = _as_texts(cells)
+    parents = _as_parents(flat, cells)
     given = set(parents) - {""}
     if flat.ids and not given.isdisjoint(set(flat.ids) - set(flat.names)):
         return _by_id(flat, parents)

@@ -33,9 +33,12 @@ def read(tmp_path):
     ("suffix", "content", "paths"),
     [
         ("txt", "\n".join(LEAVES), LEAVES),
+        ("txt", "\n".join(LEAVES).replace(" > ", ">"), LEAVES),
+        ("txt", "\n".join(LEAVES).replace(" > c", " >c"), LEAVES),
         ("csv", "name,parent\nbeagle,Pets > Dogs\npoodle,Pets>Dogs\ncat,Pets\nkettle,", LEAVES),
         ("csv", "name,parent\nbeagle,Dogs\nDogs,Pets\nPets,\nkettle,", EVERY_NODE),
         ("csv", "id,name,parent\n3,beagle,2\n2,Dogs,1\n1,Pets,\n4,kettle,", EVERY_NODE),
+        ("csv", "id,name,parent\n3,beagle,2.0\n2,Dogs,1.0\n1,Pets,\n4,kettle,", EVERY_NODE),
         ("csv", "ID;Name;Parent ID\n3;beagle;2\n2;Dogs;1\n1;Pets;0\n4;kettle;NULL", EVERY_NODE),
         ("csv", "animal,parent\nbeagle,Dogs\ncat,Pets", ["Dogs > beagle", "Pets > cat"]),
         ("json", json.dumps(NESTED), LEAVES),
@@ -75,8 +78,9 @@ def test_the_same_keys_in_tables_json_and_python(read):
         table = f"id,name,prompt,synonyms,parent\n1,Stiefel,boots,{cell}\n2,Schuhe\n3,sandal,,,2"
         assert read("csv", table) == expected
     assert read("json", json.dumps(rows)) == expected
+    with_an_array = [rows[0] | {"synonyms": np.array(rows[0]["synonyms"])}, *rows[1:]]
     frame = pd.DataFrame(rows)
-    for labels in (rows, frame, frame.to_dict("records")):
+    for labels in (rows, frame, frame.to_dict("records"), with_an_array):
         assert as_vocabulary(labels) == expected
 
 
