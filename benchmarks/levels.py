@@ -56,7 +56,8 @@ def main() -> None:
         print(
             f"B={batch}: {1e3 * own:.3g} ms; {own / seconds['top-k']:.2f}× the time of top-k, or "
             f"{own / seconds['unscreened']:.2f}× unscreened (target {MOST_OVER_TOPK}); "
-            f"{seconds['index_add'] / own:.2f}× as fast as index_add (target {LEAST_OVER_INDEX_ADD})",
+            f"{seconds['index_add'] / own:.2f}× as fast as index_add "
+            f"(target {LEAST_OVER_INDEX_ADD})",
             flush=True,
         )
 
