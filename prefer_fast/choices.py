@@ -8,7 +8,7 @@ Backend = Literal["auto", "triton", "torch"]
 Method = Literal["stable", "paper", "ensemble", "zero-shot"]
 Elbow = Literal["chord", "kneed"]
 Score = Literal["combined", "similarity", "variance"]
-Precision = Literal["auto", "float32", "float16", "bfloat16"]
+Precision = Literal["auto", "float32", "float16", "bfloat16", "int8"]
 WeightType = Literal["float16", "bfloat16", "float32", "int8"]
 OutputFormat = Literal["table", "csv", "jsonl", "html"]
 
