@@ -11,6 +11,7 @@ from prefer_fast.choices import Backend
 from prefer_fast.errors import PreferError
 from prefer_fast.ops.layouts import dense_values, prefers_dense
 from prefer_fast.ops.scoring import cosine_topk
+from prefer_fast.ops.screen import forget_screen
 from prefer_fast.runtime.distributed import World
 
 
@@ -36,7 +37,7 @@ class Head(nn.Module):
             self.register_buffer(name, getattr(weights, name))
         self.register_buffer("centre", centre)
         self.register_buffer("dense_values", dense_values(weights), persistent=False)
-        self.register_load_state_dict_post_hook(Head._renew_dense_values)
+        self.register_load_state_dict_post_hook(Head._renew_copies)
 
     def _stored(self) -> ops.PackedWeights:
         buffers: Any = self._buffers
@@ -44,7 +45,8 @@ class Head(nn.Module):
             buffers["values"], buffers["indices"], buffers["scales"], self.shape
         )
 
-    def _renew_dense_values(self, *_: object) -> None:
+    def _renew_copies(self, *_: object) -> None:
+        forget_screen(self._stored().values)
         old, new = self._buffers["dense_values"], dense_values(self._stored())
         # In place where it can be, since a captured CUDA graph holds the address.
         if old is not None and new is not None and old.device == new.device:
@@ -61,7 +63,7 @@ class Head(nn.Module):
         before = self._stored().device
         super()._apply(move, recurse)
         if self._stored().device != before:
-            self._renew_dense_values()
+            self._renew_copies()
         return self
 
     def forward(self, embeddings: Tensor, k: int = 5) -> ops.TopK:

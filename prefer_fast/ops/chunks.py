@@ -9,8 +9,13 @@ CPU_ELEMENTS = 1 << 19
 GPU_ELEMENTS = 1 << 25
 
 
-def spans(count: int, step: int) -> Iterator[slice]:
-    return (slice(start, min(start + step, count)) for start in range(0, count, step))
+def spans(stop: int, step: int, start: int = 0) -> Iterator[slice]:
+    return (slice(first, min(first + step, stop)) for first in range(start, stop, step))
+
+
+def even_spans(count: int, parts: int) -> list[slice]:
+    """`parts` runs that differ in length by one at most."""
+    return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
 
 
 def chunk_elements(device: torch.device, roomy: bool = False) -> int:

@@ -34,9 +34,18 @@ def _is_fast(dtype: torch.dtype, packed: bool) -> bool:
         return False
     if not all(hasattr(torch.ops.mkldnn, name) for name in _OPERATORS):
         return False
+    if dtype == torch.int8:
+        return instructions == "AVX512" and torch.cpu._is_vnni_supported() and _sums_int8_exactly()
     if dtype == torch.bfloat16:
         return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
     return dtype == torch.float32
+
+
+def _sums_int8_exactly() -> bool:
+    """Where oneDNN is kept from VNNI, as by ONEDNN_MAX_CPU_ISA, its 16-bit sums overflow."""
+    largest = torch.full((16, 64), 127, dtype=torch.int8, device="cpu")
+    sums = Int8Weights(largest, largest[:, 0].float())(unsigned(largest)) / 127
+    return bool((sums / (64 * 127 * 127) - 1).abs().max() < 1e-5)
 
 
 def pack_linear(weight: Tensor) -> Tensor:
@@ -49,6 +58,37 @@ def linear(
     """[N, in] -> [N, out], by a contiguous or packed `weight` [out, in]."""
     algorithm = "none" if activation == "gelu" else ""  # the exact GELU, not tanh's
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, activation, [], algorithm)
+
+
+def unsigned(levels: Tensor) -> Tensor:
+    """int8 as the uint8 that VNNI multiplies, in which zero is 128."""
+    return levels.view(torch.uint8).bitwise_xor(128)
+
+
+class Int8Weights:
+    """int8 weights [out, in] with float32 scales [out], packed once."""
+
+    def __init__(self, levels: Tensor, scales: Tensor) -> None:
+        self.packed, self.scales = torch.ops.onednn.qlinear_prepack(levels, None), scales
+        self.zero = scales.new_zeros(1, dtype=torch.int32)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """`unsigned` levels [N, in] -> float32 [N, out]."""
+        return torch.ops.onednn.qlinear_pointwise.default(
+            x,
+            1.0,
+            128,
+            self.packed,
+            self.scales,
+            self.zero,
+            None,
+            1.0,
+            0,
+            torch.float32,
+            "none",
+            [],
+            "",
+        )
 
 
 class Convolution:

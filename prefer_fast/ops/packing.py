@@ -19,6 +19,7 @@ from prefer_fast.ops.inputs import (
     check_device,
     check_extent,
 )
+from prefer_fast.ops.int8 import quantise
 
 Layout = Literal["auto", "dense", "sparse"]
 
@@ -101,10 +102,7 @@ class PackedWeights:
         """These classes as [n, F] in the stored type, without their scales."""
         if self.indices is None:
             return self.values[rows]
-        values = self.values[:, rows].T
-        matrix = values.new_zeros(len(values), self.shape[1])
-        # Adding, because spare slots all point at channel 0.
-        return matrix.scatter_add_(1, self.indices[:, rows].T.long(), values)
+        return unpacked(self.values[:, rows], self.indices[:, rows], self.shape[1])
 
     def dense(self) -> Tensor:
         """The weights as a new float32 [C, F]."""
@@ -168,16 +166,18 @@ def pack_weights(
             if not all_finite(piece):
                 raise PreferError(f"the weights are not finite, or too large for {stored}")
             if scales is not None:
-                piece, scales[rows] = _quantise(piece)
+                piece, scales[rows] = quantise(piece)
             yield piece
 
     slots = _slots_for(layout, pieces(), shape[1])
     return PackedWeights(*_assemble(pieces(), shape, slots, stored, matrix.device), scales, shape)
 
 
-def _quantise(rows: Tensor) -> tuple[Tensor, Tensor]:
-    scales = (rows.abs().amax(1) / 127).clamp_min(torch.finfo(torch.float32).tiny)
-    return (rows / scales[:, None]).round().to(torch.int8), scales
+def unpacked(values: Tensor, indices: Tensor, channels: int) -> Tensor:
+    """Sparse values and indices [S, n] as [n, F]."""
+    matrix = values.new_zeros(values.shape[1], channels)
+    # Adding, because spare slots all point at channel 0.
+    return matrix.scatter_add_(1, indices.T.long(), values.T)
 
 
 def _slots_for(layout: Layout, pieces: Iterable[Tensor], channels: int) -> int | None:

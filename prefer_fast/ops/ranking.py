@@ -1,7 +1,7 @@
 """The best k of each row, with ties going to the lower index."""
 
 from collections.abc import Sequence
-from math import isqrt
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
@@ -27,25 +27,14 @@ def empty_topk(images: Tensor, k: int | torch.SymInt) -> TopK:
 
 def best_columns(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """The k largest of float32 [B, n], or all n, and their columns, in descending order."""
-    if values.shape[1] <= max(2 * k, 16):
-        best, columns = values.sort(dim=1, descending=True, stable=True)
-    elif values.is_cpu and k <= 8 and values.numel() <= 1 << 18:
-        columns = _best_one_by_one(values, k)
-        best = values.gather(1, columns)
-    elif values.is_cpu:
-        # torch.topk breaks ties at will, so take one more and redo the rows that show a tie.
-        best, columns = _any_best(values, k + 1)
-        found = best.numpy()
-        ties = found[:, 1:] == found[:, :-1]
-        if ties.any():
-            rows = torch.from_numpy(ties.any(1))
-            columns[rows] = _best_by_keys(values[rows], k + 1)
-    else:
+    k = min(k, values.shape[1])
+    if not values.is_cpu:
         columns = _best_by_keys(values, k)
-        best = values.gather(1, columns)
-    if best.shape[1] <= k:
-        return best, columns
-    return best.narrow_copy(1, 0, k), columns.narrow_copy(1, 0, k)
+    elif k <= 8 and values.numel() <= 1 << 18:
+        columns = _best_one_by_one(values, k)
+    else:
+        columns = _best_of_shortlist(values, k)
+    return values.gather(1, columns), columns
 
 
 def _best_one_by_one(values: Tensor, k: int) -> Tensor:
@@ -59,24 +48,41 @@ def _best_one_by_one(values: Tensor, k: int) -> Tensor:
     return torch.from_numpy(columns)
 
 
-def _any_best(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """`topk`, but cheaper on a CPU: the k best values lie in the k groups with the best maxima."""
-    batch, width = values.shape
-    size = min(64, isqrt(width // k))
-    if size < 8 or batch * width < 1 << 15:
-        return values.topk(k)
-    groups = width // size
+def _best_of_shortlist(values: Tensor, k: int) -> Tensor:
+    """The columns of the k best, none of which is below the kth best group's maximum."""
+    floors = largest(group_maxima(values, k), k)[:, :1]
+    array = values.numpy()
+    rows, columns = true_entries(~(array < floors))  # so as to keep NaN
+    return torch.from_numpy(
+        columns[best_entries(rows, array[rows, columns], np.arange(len(array)), k)]
+    )
+
+
+def group_maxima(values: Tensor, k: int) -> np.ndarray:
+    """The maxima [B, groups] of groups of columns: enough of them that the k best seldom share."""
+    groups = 64 * ceil(k / 16)
+    size = values.shape[1] // groups
+    if size < 2:
+        return values.numpy()
     # A group's members lie far apart, which makes its maximum an element-wise operation.
-    maxima = values[:, : groups * size].unflatten(1, (size, groups)).amax(1)
-    winners = maxima.topk(k, sorted=False).indices
-    members = (winners[:, :, None] + torch.arange(0, groups * size, groups, device="cpu")).flatten(
-        1
-    )
-    members = torch.cat(
-        [members, torch.arange(groups * size, width, device="cpu").expand(batch, -1)], 1
-    )
-    best, places = values.gather(1, members).topk(k)
-    return best, members.gather(1, places)
+    maxima = values[:, : size * groups].unflatten(1, (size, groups)).amax(1)
+    return np.concatenate([maxima.numpy(), values.numpy()[:, size * groups :]], 1)
+
+
+def largest(values: np.ndarray, k: int) -> np.ndarray:
+    """Each row's k largest, with the least of them first."""
+    return np.partition(values, -k, axis=1)[:, -k:]
+
+
+def true_entries(chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`nonzero`, which NumPy does ten times as fast in one dimension."""
+    return np.divmod(np.flatnonzero(chosen), chosen.shape[1])
+
+
+def best_entries(rows: np.ndarray, values: np.ndarray, wanted: np.ndarray, k: int) -> np.ndarray:
+    """Where [B, k] in a list of entries each wanted row's k best are. The first of equals wins."""
+    order = np.lexsort((-np.fmin(values, np.inf), rows))  # NaN ranks first, as in torch
+    return order[np.searchsorted(rows[order], wanted)[:, None] + np.arange(k)]
 
 
 def _best_by_keys(values: Tensor, k: int) -> Tensor:

@@ -4,6 +4,7 @@ Images are first rounded to the type of the weights (float16 for int8), as tenso
 products are summed in float32.
 """
 
+from functools import partial
 from math import inf
 from numbers import Real
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from prefer_fast.choices import Backend
 from prefer_fast.errors import PreferError
-from prefer_fast.ops import torch_scoring
+from prefer_fast.ops import screened_topk, torch_scoring
 from prefer_fast.ops.accumulation import exact_products
 from prefer_fast.ops.backends import kernels, resolve_backend
 from prefer_fast.ops.custom_op import custom_op
@@ -58,8 +59,8 @@ def masked_topk(
         k = as_count("k", k)
     if type(scale) is not float or not 0 < scale < inf:
         scale = _checked_scale(scale)
-    operands = _checked_operands(images, weights, mask)
-    return TopK(*_masked_topk(*operands, k, scale, None, None, backend))
+    operands, packed = _checked_operands(images, weights, mask), isinstance(weights, PackedWeights)
+    return TopK(*_masked_topk(*operands, k, scale, None, None, packed, backend))
 
 
 def cosine_topk(
@@ -79,7 +80,7 @@ def cosine_topk(
     if type(k) is not int or k < 1:
         k = as_count("k", k)
     operands = _checked_operands(embeddings, weights, None)
-    return TopK(*_masked_topk(*operands, k, scale, centre, bias, backend))
+    return TopK(*_masked_topk(*operands, k, scale, centre, bias, True, backend))
 
 
 def _checked_scale(scale: object) -> float:
@@ -175,6 +176,7 @@ def _masked_topk(
     scale: float,
     centre: Tensor | None,
     bias: float | None,
+    packed: bool,
     backend: str,
 ) -> list[Tensor]:
     weights = (values, indices, scales, mask)
@@ -185,10 +187,16 @@ def _masked_topk(
     if chosen == "triton" and k <= kernels().MAX_K:  # more are too many to rank in registers
         images, weights = images.contiguous(), _contiguous(weights)
         return list(kernels().masked_topk(images, weights, k, scale, centre, bias))
-    scorer = _kernel_logits if chosen == "triton" else torch_scoring.scaled_logits
+    if packed and chosen == "torch" and screened_topk.serves(weights, k):
+        topk_of = partial(screened_topk.masked_topk, weights=weights, k=k, scale=scale)
+    else:
+        scorer = _kernel_logits if chosen == "triton" else torch_scoring.scaled_logits
+        topk_of = partial(
+            torch_scoring.masked_topk, weights=weights, k=k, scale=scale, scorer=scorer
+        )
     if centre is None:
-        return list(torch_scoring.masked_topk(images, weights, k, scale, scorer))
-    return list(torch_scoring.cosine_topk(images, weights, k, scale, scorer, centre, bias))
+        return list(topk_of(images))
+    return list(torch_scoring.cosine_topk(images, topk_of, scale, centre, bias))
 
 
 def _kernel_logits(images: Tensor, weights: Weights, scale: float) -> Tensor:

@@ -9,8 +9,9 @@ from torch.nn.functional import embedding_bag
 
 from prefer_fast.ops import onednn
 from prefer_fast.ops.accumulation import exact_products
-from prefer_fast.ops.chunks import chunk_elements, row_chunks, spans
+from prefer_fast.ops.chunks import CPU_ELEMENTS, chunk_elements, even_spans, row_chunks, spans
 from prefer_fast.ops.ranking import TopK, empty_topk, merge_topk, topk_of_logits
+from prefer_fast.runtime.threads import across_cores, on_one_core, usable_threads
 
 # The values, indices and scales of `PackedWeights`, and a mask.
 Weights: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
@@ -18,30 +19,43 @@ Weights: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 Scorer: TypeAlias = Callable[[Tensor, Weights, float], Tensor]
 
 TILE_ROWS = 512
+_ROWS_A_READ = 8  # reading a weight takes about as long as multiplying it by this many images
+_LEAST_SHARED_WORK = 1 << 26  # multiplications; fewer are done before another thread has woken
 
 
 def count_classes(weights: Weights) -> int:
     return weights[0].shape[0 if weights[1] is None else 1]
 
 
-def some_classes(weights: Weights, classes: slice) -> Weights:
+def some_classes(weights: Weights, classes: slice | Tensor) -> Weights:
+    """A slice of the classes, or a copy of those at int64 positions."""
+
+    def take(part: Tensor, axis: int) -> Tensor:
+        if isinstance(classes, Tensor):
+            return part.index_select(axis, classes)
+        return part[:, classes] if axis else part[classes]
+
     values, indices, scales, mask = weights
     return (
-        values[classes] if indices is None else values[:, classes],
-        None if indices is None else indices[:, classes],
-        None if scales is None else scales[classes],
-        None if mask is None else mask[classes],
+        take(values, 0 if indices is None else 1),
+        None if indices is None else take(indices, 1),
+        None if scales is None else take(scales, 0),
+        None if mask is None else take(mask, 0),
     )
+
+
+def rounded_for(images: Tensor, stored: torch.dtype) -> Tensor:
+    """float32 images, rounded as the tensor cores would, so that the back ends agree."""
+    if stored != torch.float32:
+        images = images.to(torch.float16 if stored == torch.int8 else stored)
+    return images if images.dtype == torch.float32 else images.float()
 
 
 def scaled_logits(images: Tensor, weights: Weights, scale: float) -> Tensor:
     """float32 [B, C]. The weights are widened a piece at a time, never as a whole."""
     values, indices, scales, mask = weights
     stored = values.dtype
-    if stored != torch.float32:  # as the tensor cores would, so that the back ends agree
-        images = images.to(torch.float16 if stored == torch.int8 else stored)
-    if images.dtype != torch.float32:
-        images = images.float()
+    images = rounded_for(images, stored)
     if stored == torch.float32 and indices is None and mask is None:
         logits = _product(images, values)
     else:
@@ -106,34 +120,68 @@ def _tile_width(images: Tensor) -> int:
 
 
 def masked_topk(images: Tensor, weights: Weights, k: int, scale: float, scorer: Scorer) -> TopK:
-    batch, classes, width = images.shape[0], count_classes(weights), _tile_width(images)
-    if batch * classes <= width * min(batch, TILE_ROWS):
-        return topk_of_logits(scorer(images, weights, scale), k)
+    if not images.is_cpu:
+        return topk_in_tiles(images, weights, k, scale, scorer)
+    batch, size, threads = images.shape[0], weights[0].numel(), usable_threads()
+    if threads == 1 or (batch + _ROWS_A_READ) * size < _LEAST_SHARED_WORK:
+        return on_one_core(topk_in_tiles, images, weights, k, scale, scorer)
+    # A thread with rows of its own reads all the weights, and one with classes needs a merge.
+    if batch >= threads * (4 if size <= 4 * CPU_ELEMENTS else 128):
+        return rows_across_cores(lambda own: topk_in_tiles(own, weights, k, scale, scorer), images)
+    classes = count_classes(weights)
+    parts = across_cores(
+        lambda own: _topk_among(own, images, weights, k, scale, scorer),
+        even_spans(classes, min(threads, classes)),
+    )
+    return on_one_core(merge_topk, parts, k)
+
+
+def rows_across_cores(topk_of: Callable[[Tensor], TopK], images: Tensor) -> TopK:
+    parts = across_cores(topk_of, images.tensor_split(usable_threads()))
+    return on_one_core(TopK._make, map(torch.cat, zip(*parts, strict=True)))
+
+
+def topk_by_rows(topk_of: Callable[[Tensor], TopK], images: Tensor, k: int, step: int) -> TopK:
+    if len(images) <= step:
+        return topk_of(images)
     # No small result may outlive many tiles: each would pin a freed tile's worth of the heap.
     answer = empty_topk(images, k)
-    # A large k is held for all of a step's rows, and several times over while it is merged.
-    step = TILE_ROWS * max(1, width // classes) if k <= width else max(1, TILE_ROWS * width // k)
-    for rows in spans(batch, step):
-        parts: list[TopK] = []
-        for columns in spans(classes, width):
-            part = topk_of_logits(scorer(images[rows], some_classes(weights, columns), scale), k)
-            part.indices.add_(columns.start)
-            parts.append(part)
-            if len(parts) > 1 + k // width:
-                parts = [merge_topk(parts, k)]
-        for whole, piece in zip(
-            answer, merge_topk(parts, k) if parts[1:] else parts[0], strict=True
-        ):
+    for rows in spans(len(images), step):
+        for whole, piece in zip(answer, topk_of(images[rows]), strict=True):
             whole[rows] = piece
     return answer
 
 
+def _topk_among(
+    classes: slice, images: Tensor, weights: Weights, k: int, scale: float, scorer: Scorer
+) -> TopK:
+    top = topk_in_tiles(images, some_classes(weights, classes), k, scale, scorer)
+    top.indices.add_(classes.start)
+    return top
+
+
+def topk_in_tiles(images: Tensor, weights: Weights, k: int, scale: float, scorer: Scorer) -> TopK:
+    batch, classes, width = images.shape[0], count_classes(weights), _tile_width(images)
+    if batch * classes <= width * min(batch, TILE_ROWS):
+        return topk_of_logits(scorer(images, weights, scale), k)
+
+    def topk_of(rows: Tensor) -> TopK:
+        parts: list[TopK] = []
+        for columns in spans(classes, width):
+            parts.append(_topk_among(columns, rows, weights, k, scale, scorer))
+            if len(parts) > 1 + k // width:
+                parts = [merge_topk(parts, k)]
+        return merge_topk(parts, k) if parts[1:] else parts[0]
+
+    # A large k is held for all of a step's rows, and several times over while it is merged.
+    step = TILE_ROWS * max(1, width // classes) if k <= width else max(1, TILE_ROWS * width // k)
+    return topk_by_rows(topk_of, images, min(k, classes), step)
+
+
 def cosine_topk(
     embeddings: Tensor,
-    weights: Weights,
-    k: int,
+    topk_of: Callable[[Tensor], TopK],
     scale: float,
-    scorer: Scorer,
     centre: Tensor,
     bias: float | None,
 ) -> TopK:
@@ -141,7 +189,7 @@ def cosine_topk(
     # In float64, where no float32's square overflows or vanishes.
     lengths = torch.linalg.vector_norm(embeddings, dim=1, keepdim=True, dtype=torch.float64)
     images = embeddings * lengths.reciprocal().float()
-    top = masked_topk(images, weights, k, scale, scorer)
+    top = topk_of(images)
     common = (images * centre).sum(1) * scale + (bias or 0.0)
     logits = top.logits + common[:, None]
     probabilities = top.probabilities if bias is None else logits.sigmoid()

@@ -1,0 +1,40 @@
+"""Rounding to int8 in a rotated basis, for the top-k screen and the int8 encoders.
+
+A few channels of CLIP's vectors are huge, and would take all 8 bits. Rotating both sides of a
+product spreads those channels out, and leaves the product as it was.
+"""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from prefer_fast.ops import onednn
+
+BLOCK = 64
+LEVELS = 127
+
+
+@cache
+def _rotation(dtype: torch.dtype) -> Tensor:
+    """A packed Hadamard matrix, whose entries of ±1/8 are exact in every type."""
+    matrix = torch.ones(1, 1, device="cpu", dtype=dtype)
+    while len(matrix) < BLOCK:
+        matrix = torch.cat([torch.cat([matrix, matrix], 1), torch.cat([matrix, -matrix], 1)])
+    # Without mixed signs, whatever a block's channels have in common would gather in the first.
+    signs = torch.randint(2, (BLOCK,), generator=torch.Generator().manual_seed(0), device="cpu")
+    return onednn.pack_linear(matrix * (2 * signs - 1) * BLOCK**-0.5)
+
+
+def rotate(rows: Tensor) -> Tensor:
+    """[N, F] with each block of 64 channels rotated. F is padded to whole blocks."""
+    if spare := -rows.shape[1] % BLOCK:
+        rows = pad(rows, (0, spare))
+    return onednn.linear(rows.reshape(-1, BLOCK), _rotation(rows.dtype)).view(rows.shape)
+
+
+def quantise(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """float32 [N, F] as int8 [N, F] times float32 scales [N]."""
+    scales = (rows.abs().amax(1) / LEVELS).clamp_min(torch.finfo(torch.float32).tiny)
+    return (rows / scales[:, None]).round_().to(torch.int8), scales

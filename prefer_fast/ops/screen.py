@@ -1,0 +1,108 @@
+"""The screen: an int8 copy of packed weights, from which a CPU estimates logits quickly."""
+
+import math
+import threading
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+from torch.utils.weak import WeakIdKeyDictionary
+
+from prefer_fast.ops import int8, onednn
+from prefer_fast.ops.chunks import even_spans, spans
+from prefer_fast.ops.packing import unpacked
+from prefer_fast.ops.torch_scoring import Weights, count_classes, some_classes
+from prefer_fast.runtime.threads import across_cores, on_one_core
+
+SLAB_CLASSES = 4096
+USUAL_ERROR = 0.009  # of an image's rounding, as a share of its length
+_FLOAT_ERROR = 1e-4  # room for float32's own rounding in a product, likewise
+_CACHED_ELEMENTS = 1 << 17  # float32s that stay in a core's cache through several passes
+
+
+class Rounded(NamedTuple):
+    """Rotated rows as int8 [N, F] times scales [N]."""
+
+    levels: Tensor
+    scales: Tensor
+    lengths: Tensor  # [N], after rounding
+    errors: Tensor  # [N], the length of what rounding changed
+
+
+class Slab(NamedTuple):
+    classes: slice
+    weights: onednn.Int8Weights
+    largest: np.ndarray  # [2]: of its classes' `sizes`
+
+
+class Screen(NamedTuple):
+    """The classes less their centre, since what they have in common would only add to the error."""
+
+    centre: Tensor  # float32 [F]
+    slabs: list[Slab]
+    sizes: np.ndarray  # float32 [2, C]: each class's `lengths` and `errors`, as in `Rounded`
+    # log2 of the variance of a class's error for a unit image: it is sampled in proportion.
+    variances: np.ndarray  # float32 [C]
+    draws: np.ndarray  # float32 [C]: log2 of a uniform random number, less `variances`
+
+
+# A screen lives as long as its values do, and stays out of their copies, pickles and files.
+_screens = WeakIdKeyDictionary()
+_making = threading.Lock()
+
+
+def screen_of(weights: Weights, channels: int) -> Screen:
+    """Made on first use, and again once the weights have been written to."""
+    state = [
+        (part.data_ptr(), 0 if part.is_inference() else part._version)
+        for part in weights
+        if part is not None
+    ]
+    known, screen = _screens.get(weights[0], (None, None))
+    if known != state:
+        with _making:  # threads that arrive together wait for one screen
+            known, screen = _screens.get(weights[0], (None, None))
+            if known != state:
+                screen = _make_screen(weights, channels)
+                _screens[weights[0]] = state, screen
+    return screen
+
+
+def forget_screen(values: Tensor) -> None:
+    """For after a write that torch may not have counted, as it does not for inference tensors."""
+    _screens.pop(values, None)
+
+
+def rounded(rows: Tensor) -> Rounded:
+    rows = int8.rotate(rows)
+    levels, scales = int8.quantise(rows)
+    # In units of a level, no square overflows or vanishes.
+    whole = levels.float()
+    errors = rows.div_(scales[:, None]).sub_(whole)
+    return Rounded(levels, scales, *(vector_norm(part, dim=1) * scales for part in (whole, errors)))
+
+
+def _make_screen(weights: Weights, channels: int) -> Screen:
+    def float_rows(classes: slice) -> Tensor:
+        values, indices, scales, _ = some_classes(weights, classes)
+        rows = values if indices is None else unpacked(values, indices, channels)
+        return rows.float() if scales is None else rows * scales[:, None]
+
+    def make_slab(classes: slice) -> Slab:
+        pieces = spans(classes.stop, _CACHED_ELEMENTS // channels, classes.start)
+        parts = [rounded(float_rows(piece) - centre) for piece in pieces]
+        levels, scales, lengths, errors = map(torch.cat, zip(*parts, strict=True))
+        errors += _FLOAT_ERROR * (lengths + vector_norm(centre))
+        sizes[:, classes] = lengths.numpy(), errors.numpy()
+        return Slab(classes, onednn.Int8Weights(levels, scales), sizes[:, classes].max(1))
+
+    count = count_classes(weights)
+    centre = on_one_core(lambda: float_rows(slice(0, count, max(1, count // 256))).mean(0))
+    sizes = np.empty((2, count), np.float32)
+    slabs = across_cores(make_slab, even_spans(count, 2 * math.ceil(count / 2 / SLAB_CLASSES)))
+    with np.errstate(all="ignore"):
+        variances = 2 * np.log2(np.hypot(USUAL_ERROR * sizes[0], sizes[1])) - math.log2(channels)
+    draws = np.log2(1 - np.random.default_rng(0).random(count, np.float32)) - variances
+    return Screen(centre, slabs, sizes, variances, draws)

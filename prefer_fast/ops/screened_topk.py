@@ -1,0 +1,225 @@
+"""Top-k on a CPU: estimate every logit in int8, then score exactly the classes that matter.
+
+An estimate's error has a proven bound, so every class that might be among the best k is scored
+again. The softmax's sum comes from the estimates. A sample of classes, drawn in proportion to their
+probability, is scored again too, and corrects it even where many classes share one error.
+
+Estimates are in bits, because torch's `exp2` is four times as fast as its `exp`.
+"""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor
+
+from prefer_fast.ops import onednn, ranking, torch_scoring
+from prefer_fast.ops.accumulation import exact_products
+from prefer_fast.ops.chunks import CPU_ELEMENTS, even_spans, spans
+from prefer_fast.ops.ranking import TopK
+from prefer_fast.ops.screen import SLAB_CLASSES, USUAL_ERROR, Screen, Slab, rounded, screen_of
+from prefer_fast.ops.torch_scoring import Weights, count_classes, scaled_logits, some_classes
+from prefer_fast.runtime.threads import across_cores, on_one_core, usable_threads
+
+LEAST_CLASSES = 8192
+LEAST_CLASSES_FOR_EACH_K = 512
+TILE_ROWS = 128
+TILE_ELEMENTS = 1 << 19
+LEAST_ROWS_A_THREAD = 32
+MOST_ENTRIES = 1 << 22  # that a scan holds, for all of a tile's images
+# At worst, the sample leaves this relative standard deviation in a probability.
+SAMPLING_ERROR = 0.002
+BITS = 1 / math.log(2)
+
+
+class Query(NamedTuple):
+    """Images as the screen takes them."""
+
+    levels: Tensor  # uint8 [B, F]
+    gains: Tensor  # [B, 1]: from a product of levels to an estimate
+    factors: ndarray  # [2, B]: these times a class's `sizes` bound its estimate's error
+    efforts: ndarray  # [B]: log2 of the sample's size, for classes whose variance is 1
+
+
+class Shortlist(NamedTuple):
+    """Entries of the [B, C] estimates, each image's in the order of their classes."""
+
+    rows: ndarray  # [n]
+    classes: ndarray  # [n]
+    estimates: ndarray  # [n]
+    floors: ndarray  # [B]: the k best classes are at least this
+    totals: ndarray  # [B]: the log-sum-exp of all estimates
+    screened: ndarray  # bool [B]: false for an image that the screen cannot narrow down
+
+
+def serves(weights: Weights, k: int) -> bool:
+    """Whether a screen is faster than scoring every class."""
+    values, _, _, mask = weights
+    enough = count_classes(weights) >= max(LEAST_CLASSES, LEAST_CLASSES_FOR_EACH_K * k)
+    return enough and mask is None and onednn.serves(values.device, torch.int8)
+
+
+def masked_topk(images: Tensor, weights: Weights, k: int, scale: float) -> TopK:
+    """As `torch_scoring.masked_topk`, but with probabilities that are right to 1%."""
+
+    def topk_of(threads: int, images: Tensor) -> TopK:
+        block = partial(_topk, weights=weights, screen=screen, k=k, scale=scale, threads=threads)
+        return torch_scoring.topk_by_rows(block, images, k, TILE_ROWS)
+
+    with exact_products(images.device):
+        screen, threads = screen_of(weights, images.shape[1]), usable_threads()
+        if len(images) < LEAST_ROWS_A_THREAD * threads:
+            return on_one_core(topk_of, threads, images)
+        return torch_scoring.rows_across_cores(partial(topk_of, 1), images)
+
+
+@np.errstate(all="ignore")
+def _topk(
+    images: Tensor, weights: Weights, screen: Screen, k: int, scale: float, threads: int
+) -> TopK:
+    """Threads share only the long steps: in short ones they would wait for Python's lock."""
+    images = torch_scoring.rounded_for(images, weights[0].dtype)
+    query = _query(images, scale)
+    found, chances = _narrow(_scan_all(query, screen, k, threads), query, screen, k)
+    logits = _rescore(images, weights, scale, found, threads)
+    common = scale * (images.numpy() * screen.centre.numpy()).sum(1, dtype=float)
+    exact = (logits - common[found.rows]) * BITS
+    normalisers = common + _totals(found, chances, exact, count_classes(weights)) / BITS
+
+    rows, answer = np.flatnonzero(found.screened), ranking.empty_topk(images, k)
+    near = np.flatnonzero(exact >= found.floors[found.rows])
+    best = near[ranking.best_entries(found.rows[near], logits[near], rows, k)]
+    probabilities = np.exp(logits[best] - normalisers[rows, None])
+    fields = found.classes[best], logits[best], probabilities, normalisers[rows]
+    for whole, field in zip(answer, fields, strict=True):
+        whole.numpy()[rows] = field
+    if len(rows) < len(images):
+        others = torch.from_numpy(~found.screened)
+        top = torch_scoring.topk_in_tiles(images[others], weights, k, scale, scaled_logits)
+        for whole, piece in zip(answer, top, strict=True):
+            whole[others] = piece
+    return answer
+
+
+def _query(images: Tensor, scale: float) -> Query:
+    levels, scales, *sizes = rounded(images)
+    lengths, errors = (scale * BITS * size.numpy().astype(float) for size in sizes)
+    # Cauchy-Schwarz, on x·w - x̂·ŵ = (x - x̂)·ŵ + x·(w - ŵ).
+    factors = np.array([errors, lengths + errors])
+    # A class's chance is its probability, times its error's variance over the variance allowed.
+    efforts = 2 * np.log2(np.maximum(errors / USUAL_ERROR, lengths) / (BITS * SAMPLING_ERROR))
+    return Query(onednn.unsigned(levels), scales[:, None] * (scale * BITS), factors, efforts)
+
+
+def _scan_all(query: Query, screen: Screen, k: int, threads: int) -> Shortlist:
+    elements = len(query.levels) * len(screen.draws)
+    count = min(len(screen.slabs), math.ceil(elements / TILE_ELEMENTS))
+    if count == 1:
+        return _scan(query, screen, k, threads, [screen.slabs])
+    count = min(len(screen.slabs), count + -count % threads)
+    tiles = [screen.slabs[run] for run in even_spans(len(screen.slabs), count)]
+    shares = [tiles[run] for run in even_spans(count, min(threads, count))]
+    parts = across_cores(partial(_scan, query, screen, k, 1), shares, threads)
+    if len(parts) == 1:
+        return parts[0]
+    rows, classes, estimates, floors, totals, screened = zip(*parts, strict=True)
+    entries = np.concatenate(rows), np.concatenate(classes), np.concatenate(estimates)
+    return Shortlist(*entries, np.max(floors, 0), np.logaddexp2.reduce(totals), np.all(screened, 0))
+
+
+@np.errstate(all="ignore")
+def _scan(query: Query, screen: Screen, k: int, threads: int, tiles: list[list[Slab]]) -> Shortlist:
+    """Floors and totals only rise from tile to tile, so each keeps all that the end may want."""
+    batch = len(query.levels)
+    leaders, totals = np.full((batch, k), -np.inf), np.full(batch, -np.inf)
+    room, kept = np.full(batch, MOST_ENTRIES // batch), []
+    spare = query.gains.new_empty(batch * max(map(len, tiles)) * SLAB_CLASSES)
+    for slabs in tiles:
+        products = across_cores(lambda slab: slab.weights(query.levels), slabs, threads)
+        tile = (torch.cat(products, 1) if products[1:] else products[0]).mul_(query.gains)
+        bounds = np.max([slab.largest for slab in slabs], 0) @ query.factors
+        room[~((bounds > 1e-20) & (bounds < 500))] = -1  # NaN, or near the ends of the floats
+        maxima = ranking.group_maxima(tile, k)
+        leaders = ranking.largest(np.concatenate([leaders, maxima - bounds[:, None]], 1), k)
+        peaks = maxima.max(1)
+        scratch = torch.exp2(tile.sub_(_column(peaks)), out=spare[: tile.numel()].view_as(tile))
+        totals = np.logaddexp2(totals, np.log2(scratch.sum(1).numpy()) + peaks)
+
+        first = slabs[0].classes.start
+        draws = torch.from_numpy(screen.draws[first : slabs[-1].classes.stop])
+        torch.add(_column(totals - query.efforts - peaks), draws, out=scratch)
+        wanted = tile.numpy() >= scratch.clamp_max_(_column(leaders[:, 0] - bounds - peaks)).numpy()
+        wanted[room < 0] = False
+        rows, columns = ranking.true_entries(wanted)
+        kept.append((rows, first + columns, tile.numpy()[rows, columns] + peaks[rows]))
+        room -= np.bincount(rows, minlength=batch)
+        del products, tile  # so that the next takes the same memory
+    rows, classes, estimates = map(np.concatenate, zip(*kept, strict=True))
+    return Shortlist(
+        rows, classes, estimates, leaders[:, 0], totals, (room >= 0) & np.isfinite(totals)
+    )
+
+
+def _column(values: ndarray) -> Tensor:
+    return torch.from_numpy(values.astype(np.float32)[:, None])
+
+
+def _narrow(found: Shortlist, query: Query, screen: Screen, k: int) -> tuple[Shortlist, ndarray]:
+    """By each class's own bound. Gives the entries sorted by image, and their chances [n]."""
+    rows, classes, estimates, floors, totals, screened = found
+    bounds = (query.factors.take(rows, 1) * screen.sizes.take(classes, 1)).sum(0)
+    near, wanted = np.flatnonzero(estimates - bounds / 2 >= floors[rows]), np.flatnonzero(screened)
+    lowest = estimates[near] - bounds[near]
+    floors[wanted] = lowest[ranking.best_entries(rows[near], lowest, wanted, k)[:, -1]]
+    contends, odds = estimates + bounds >= floors[rows], estimates + (query.efforts - totals)[rows]
+    places = np.flatnonzero(contends | (odds >= screen.draws[classes]))
+    # Past this many, it is quicker to score every class.
+    screened &= np.bincount(rows[places], minlength=len(floors)) <= 2048 + len(screen.draws) // 32
+    places = places[screened[rows[places]]]
+    places = places[rows[places].astype(np.int16).argsort(kind="stable")]
+    chances = np.exp2(odds[places] + screen.variances[classes[places]]).clip(contends[places], 1)
+    return Shortlist(
+        rows[places], classes[places], estimates[places], floors, totals, screened
+    ), chances
+
+
+def _rescore(
+    images: Tensor, weights: Weights, scale: float, found: Shortlist, threads: int
+) -> ndarray:
+    """The exact logits [n]. Fetching a class costs more than scoring it for several images.
+
+    So that equal classes get equal logits, every piece takes the same route through the product:
+    all have one size, and two images or more where there are as many.
+    """
+    logits = np.empty(len(found.rows), np.float32)
+    size = CPU_ELEMENTS // images.shape[1]
+    if len(images) == 1:
+        size = min(size, len(logits) // 64 * 64 + 64)
+
+    def score(piece: slice) -> None:
+        rows, classes = found.rows[piece], np.zeros(size, np.int64)
+        classes[: len(rows)] = found.classes[piece]
+        first = max(0, min(rows[0], rows[-1] - 1))
+        own = some_classes(weights, torch.from_numpy(classes))
+        scores = scaled_logits(images[first : max(2, rows[-1] + 1)], own, scale)
+        logits[piece] = scores.numpy()[rows - first, np.arange(len(rows))]
+
+    across_cores(score, list(spans(len(logits), size)), threads)
+    return logits
+
+
+def _totals(found: Shortlist, chances: ndarray, exact: ndarray, classes: int) -> ndarray:
+    """Each image's log-sum-exp: of the shortlist's `exact` bits, and of the rest, corrected."""
+    by_row = partial(np.bincount, found.rows, minlength=len(found.totals))
+    shares, ratios = (
+        np.exp2(found.estimates - found.totals[found.rows]),
+        np.exp2(exact - found.estimates),
+    )
+    # The cap keeps the subtraction's rounding from counting where estimates are far too high.
+    rest = np.clip(1 - by_row(shares), 0, classes * np.exp2(found.floors - found.totals))
+    left_out = shares * (1 / chances - 1)  # what each sampled class stands for
+    correction = by_row(left_out * (ratios - 1)) / by_row(left_out).clip(1e-300)
+    return found.totals + np.log2(by_row(shares * ratios) + rest * (1 + correction))

@@ -1,0 +1,88 @@
+"""Share a CPU's work between threads that each run torch on one core.
+
+Torch's own threads meet after every operation, spinning while they wait. When one of them has no
+core to run on, each meeting costs a time slice. These meet once, when the whole job is done.
+"""
+
+import ctypes
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import TypeVar
+
+import torch
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# torch.set_num_threads also changes other threads. These two settings are the calling thread's.
+_libraries = ctypes.PyDLL(torch._C.__file__)
+_set_openmp_threads = getattr(_libraries, "omp_set_num_threads", None)
+_swap_mkl_threads = getattr(_libraries, "MKL_Set_Num_Threads_Local", lambda threads: 0)
+
+
+def usable_threads() -> int:
+    """Torch's number of threads, or 1 for a build without OpenMP, which keeps its own threads."""
+    return torch.get_num_threads() if _set_openmp_threads else 1
+
+
+def on_one_core(work: Callable[..., Result], *arguments: object) -> Result:
+    """`work(*arguments)`, with torch kept to the calling thread."""
+    threads = torch.get_num_threads()
+    if threads == 1 or not _set_openmp_threads:
+        return work(*arguments)
+    _set_openmp_threads(1)
+    mkl_threads = _swap_mkl_threads(1)
+    try:
+        return work(*arguments)
+    finally:
+        _swap_mkl_threads(mkl_threads)
+        _set_openmp_threads(threads)
+
+
+@cache
+def _helpers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count(), "prefer-fast")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_helpers.cache_clear)
+
+
+def across_cores(
+    work: Callable[[Item], Result], items: Sequence[Item], threads: int | None = None
+) -> list[Result]:
+    """`map(work, items)`. The caller and its helpers each take the next item as they come free.
+
+    Inside such work there is one usable thread, unless `threads` says otherwise.
+    """
+    count = min(threads or usable_threads(), len(items))
+    if count <= 1:
+        return on_one_core(list, map(work, items))
+    results: dict[int, Result] = {}
+    waiting = list(enumerate(items))[::-1]
+    inference = torch.is_inference_mode_enabled()
+
+    def drain() -> None:
+        try:
+            with torch.inference_mode(inference), torch.no_grad():
+                for place, item in iter(take, None):
+                    results[place] = work(item)
+        finally:
+            waiting.clear()  # after an error or Ctrl-C, the others stop too
+
+    def take() -> tuple[int, Item] | None:
+        try:
+            return waiting.pop()
+        except IndexError:
+            return None
+
+    helpers = [_helpers().submit(on_one_core, drain) for _ in range(count - 1)]
+    try:
+        on_one_core(drain)
+    finally:
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
+    return [results[place] for place in range(len(items))]
