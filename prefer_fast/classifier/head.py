@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from prefer_fast import ops
 from prefer_fast.choices import Backend
 from prefer_fast.errors import PreferError
+from prefer_fast.ops.copies import forget_copy
 from prefer_fast.ops.layouts import dense_values, prefers_dense
 from prefer_fast.ops.scoring import cosine_topk
-from prefer_fast.ops.screen import forget_screen
 from prefer_fast.runtime.distributed import World
 
 
@@ -46,7 +46,7 @@ class Head(nn.Module):
         )
 
     def _renew_copies(self, *_: object) -> None:
-        forget_screen(self._stored().values)
+        forget_copy(self._stored().values)
         old, new = self._buffers["dense_values"], dense_values(self._stored())
         # In place where it can be, since a captured CUDA graph holds the address.
         if old is not None and new is not None and old.device == new.device:

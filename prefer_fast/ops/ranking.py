@@ -11,6 +11,8 @@ from torch import Tensor
 from prefer_fast.errors import PreferError
 from prefer_fast.ops.inputs import as_count
 
+_LOWEST = np.array(np.finfo(np.float32).min)
+
 
 class TopK(NamedTuple):
     indices: Tensor  # int64 [B, k], best first
@@ -28,34 +30,30 @@ def empty_topk(images: Tensor, k: int | torch.SymInt) -> TopK:
 def best_columns(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """The k largest of float32 [B, n], or all n, and their columns, in descending order."""
     k = min(k, values.shape[1])
-    if not values.is_cpu:
-        columns = _best_by_keys(values, k)
-    elif k <= 8 and values.numel() <= 1 << 18:
-        columns = _best_one_by_one(values, k)
+    if values.is_cpu:
+        columns = torch.from_numpy(_best_places(values.numpy(), k) % values.shape[1])
     else:
-        columns = _best_of_shortlist(values, k)
+        columns = _best_by_keys(values, k)
     return values.gather(1, columns), columns
 
 
-def _best_one_by_one(values: Tensor, k: int) -> Tensor:
-    """The columns of the k best. NumPy's argmax is vectorised, and takes the first of equals."""
+def _best_places(values: np.ndarray, k: int) -> np.ndarray:
+    """Where [B, k] the best are in the flattened values."""
+    batch, width = values.shape
+    if k > 8 or values.size > 1 << 18:
+        # None of the k best is below the kth best group's maximum.
+        floors = largest(group_maxima(torch.from_numpy(values), k), k)[:, :1]
+        places = np.flatnonzero(~(values < floors))  # so as to keep NaN
+        return places[best_entries(places // width, values.take(places), np.arange(batch), k)]
+    # One by one: NumPy's argmax is vectorised, and takes the first of equals.
     # A real minus infinity must still beat the columns already taken.
-    rest = np.maximum(values.numpy(), np.finfo(np.float32).min)
-    rows, columns = np.arange(len(rest)), np.empty((len(rest), k), np.int64)
-    for rank in range(k):
-        columns[:, rank] = found = rest.argmax(1)
-        rest[rows, found] = -np.inf
-    return torch.from_numpy(columns)
-
-
-def _best_of_shortlist(values: Tensor, k: int) -> Tensor:
-    """The columns of the k best, none of which is below the kth best group's maximum."""
-    floors = largest(group_maxima(values, k), k)[:, :1]
-    array = values.numpy()
-    rows, columns = true_entries(~(array < floors))  # so as to keep NaN
-    return torch.from_numpy(
-        columns[best_entries(rows, array[rows, columns], np.arange(len(array)), k)]
-    )
+    rest = np.maximum(values, _LOWEST, order="C")
+    flat, starts = rest.ravel(), np.arange(0, values.size, width)
+    taken = []
+    for _ in range(k):
+        taken.append(place := rest.argmax() if batch == 1 else rest.argmax(1) + starts)
+        flat[place] = -np.inf
+    return np.array(taken).reshape(k, batch).T.copy()
 
 
 def group_maxima(values: Tensor, k: int) -> np.ndarray:
@@ -74,11 +72,6 @@ def largest(values: np.ndarray, k: int) -> np.ndarray:
     return np.partition(values, -k, axis=1)[:, -k:]
 
 
-def true_entries(chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`nonzero`, which NumPy does ten times as fast in one dimension."""
-    return np.divmod(np.flatnonzero(chosen), chosen.shape[1])
-
-
 def best_entries(rows: np.ndarray, values: np.ndarray, wanted: np.ndarray, k: int) -> np.ndarray:
     """Where [B, k] in a list of entries each wanted row's k best are. The first of equals wins."""
     order = np.lexsort((-np.fmin(values, np.inf), rows))  # NaN ranks first, as in torch
@@ -94,11 +87,18 @@ def _best_by_keys(values: Tensor, k: int) -> Tensor:
 
 def topk_of_logits(logits: Tensor, k: int) -> TopK:
     """From scaled float32 logits [B, n]."""
-    best, columns = best_columns(logits, k)
-    probabilities = logits.softmax(1).gather(1, columns)
-    # The best class's probability is at least 1/n, so this loses nothing and saves a pass.
-    normaliser = best.select(1, 0) - probabilities.select(1, 0).log()
-    return TopK(columns, best, probabilities, normaliser)
+    # The best class's probability is at least 1/n, so the normaliser follows from it without loss.
+    softmax = logits.softmax(1)
+    if not logits.is_cpu:
+        best, columns = best_columns(logits, k)
+        probabilities = softmax.gather(1, columns)
+        return TopK(columns, best, probabilities, best[:, 0] - probabilities[:, 0].log())
+    # The same in NumPy, whose small operations take a third of the time.
+    array = logits.numpy()
+    places = _best_places(array, min(k, array.shape[1]))
+    top, shares = array.take(places), softmax.numpy().take(places)
+    fields = places % array.shape[1], top, shares, top[:, 0] - np.log(shares[:, 0])
+    return TopK._make(map(torch.from_numpy, fields))
 
 
 def merge_topk(parts: Sequence[TopK], k: int) -> TopK:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from prefer_fast.choices import Backend
 from prefer_fast.errors import PreferError
-from prefer_fast.ops import screened_topk, torch_scoring
+from prefer_fast.ops import copies, screened_topk, torch_scoring
 from prefer_fast.ops.accumulation import exact_products
 from prefer_fast.ops.backends import kernels, resolve_backend
 from prefer_fast.ops.custom_op import custom_op
@@ -29,6 +29,7 @@ from prefer_fast.ops.inputs import (
 from prefer_fast.ops.packing import PackedWeights
 from prefer_fast.ops.ranking import TopK, empty_topk
 from prefer_fast.ops.torch_scoring import Weights, count_classes
+from prefer_fast.runtime.threads import lightly
 
 
 def masked_logits(
@@ -187,8 +188,8 @@ def _masked_topk(
     if chosen == "triton" and k <= kernels().MAX_K:  # more are too many to rank in registers
         images, weights = images.contiguous(), _contiguous(weights)
         return list(kernels().masked_topk(images, weights, k, scale, centre, bias))
-    if packed and chosen == "torch" and screened_topk.serves(weights, k):
-        topk_of = partial(screened_topk.masked_topk, weights=weights, k=k, scale=scale)
+    if chosen == "torch" and packed and images.is_cpu:
+        topk_of = partial(_packed_topk, weights, k, scale)
     else:
         scorer = _kernel_logits if chosen == "triton" else torch_scoring.scaled_logits
         topk_of = partial(
@@ -197,6 +198,18 @@ def _masked_topk(
     if centre is None:
         return list(topk_of(images))
     return list(torch_scoring.cosine_topk(images, topk_of, scale, centre, bias))
+
+
+def _packed_topk(weights: Weights, k: int, scale: float, images: Tensor) -> TopK:
+    """On a CPU. Packed weights are used many times, which repays a copy in a faster form."""
+    values, indices, _, _ = weights
+    channels, narrow = images.shape[1], values.dtype != torch.float32 or indices is not None
+    if narrow and count_classes(weights) * channels <= copies.MOST_WIDENED_ELEMENTS:
+        images = lightly(torch_scoring.rounded_for, images, values.dtype)
+        weights = copies.widened(weights, channels)
+    elif screened_topk.serves(weights, k):
+        return screened_topk.masked_topk(images, weights, k, scale)
+    return torch_scoring.masked_topk(images, weights, k, scale, torch_scoring.scaled_logits)
 
 
 def _kernel_logits(images: Tensor, weights: Weights, scale: float) -> Tensor:

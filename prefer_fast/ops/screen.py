@@ -1,18 +1,16 @@
 """The screen: an int8 copy of packed weights, from which a CPU estimates logits quickly."""
 
 import math
-import threading
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
-from torch.utils.weak import WeakIdKeyDictionary
 
 from prefer_fast.ops import int8, onednn
 from prefer_fast.ops.chunks import even_spans, spans
-from prefer_fast.ops.packing import unpacked
+from prefer_fast.ops.copies import float_values
 from prefer_fast.ops.torch_scoring import Weights, count_classes, some_classes
 from prefer_fast.runtime.threads import across_cores, on_one_core
 
@@ -48,33 +46,6 @@ class Screen(NamedTuple):
     draws: np.ndarray  # float32 [C]: log2 of a uniform random number, less `variances`
 
 
-# A screen lives as long as its values do, and stays out of their copies, pickles and files.
-_screens = WeakIdKeyDictionary()
-_making = threading.Lock()
-
-
-def screen_of(weights: Weights, channels: int) -> Screen:
-    """Made on first use, and again once the weights have been written to."""
-    state = [
-        (part.data_ptr(), 0 if part.is_inference() else part._version)
-        for part in weights
-        if part is not None
-    ]
-    known, screen = _screens.get(weights[0], (None, None))
-    if known != state:
-        with _making:  # threads that arrive together wait for one screen
-            known, screen = _screens.get(weights[0], (None, None))
-            if known != state:
-                screen = _make_screen(weights, channels)
-                _screens[weights[0]] = state, screen
-    return screen
-
-
-def forget_screen(values: Tensor) -> None:
-    """For after a write that torch may not have counted, as it does not for inference tensors."""
-    _screens.pop(values, None)
-
-
 def rounded(rows: Tensor) -> Rounded:
     rows = int8.rotate(rows)
     levels, scales = int8.quantise(rows)
@@ -84,11 +55,11 @@ def rounded(rows: Tensor) -> Rounded:
     return Rounded(levels, scales, *(vector_norm(part, dim=1) * scales for part in (whole, errors)))
 
 
-def _make_screen(weights: Weights, channels: int) -> Screen:
+def make_screen(weights: Weights, channels: int) -> Screen:
     def float_rows(classes: slice) -> Tensor:
-        values, indices, scales, _ = some_classes(weights, classes)
-        rows = values if indices is None else unpacked(values, indices, channels)
-        return rows.float() if scales is None else rows * scales[:, None]
+        own = some_classes(weights, classes)
+        rows, scales = float_values(own, channels), own[2]
+        return rows if scales is None else rows.mul_(scales[:, None])
 
     def make_slab(classes: slice) -> Slab:
         pieces = spans(classes.stop, _CACHED_ELEMENTS // channels, classes.start)

@@ -19,12 +19,13 @@ from torch import Tensor
 from prefer_fast.ops import onednn, ranking, torch_scoring
 from prefer_fast.ops.accumulation import exact_products
 from prefer_fast.ops.chunks import CPU_ELEMENTS, even_spans, spans
+from prefer_fast.ops.copies import copy_of
 from prefer_fast.ops.ranking import TopK
-from prefer_fast.ops.screen import SLAB_CLASSES, USUAL_ERROR, Screen, Slab, rounded, screen_of
+from prefer_fast.ops.screen import SLAB_CLASSES, USUAL_ERROR, Screen, Slab, make_screen, rounded
 from prefer_fast.ops.torch_scoring import Weights, count_classes, scaled_logits, some_classes
 from prefer_fast.runtime.threads import across_cores, on_one_core, usable_threads
 
-LEAST_CLASSES = 8192
+LEAST_CLASSES = 20_000
 LEAST_CLASSES_FOR_EACH_K = 512
 TILE_ROWS = 128
 TILE_ELEMENTS = 1 << 19
@@ -70,7 +71,7 @@ def masked_topk(images: Tensor, weights: Weights, k: int, scale: float) -> TopK:
         return torch_scoring.topk_by_rows(block, images, k, TILE_ROWS)
 
     with exact_products(images.device):
-        screen, threads = screen_of(weights, images.shape[1]), usable_threads()
+        screen, threads = copy_of(weights, images.shape[1], make_screen), usable_threads()
         if len(images) < LEAST_ROWS_A_THREAD * threads:
             return on_one_core(topk_of, threads, images)
         return torch_scoring.rows_across_cores(partial(topk_of, 1), images)
@@ -153,8 +154,11 @@ def _scan(query: Query, screen: Screen, k: int, threads: int, tiles: list[list[S
         torch.add(_column(totals - query.efforts - peaks), draws, out=scratch)
         wanted = tile.numpy() >= scratch.clamp_max_(_column(leaders[:, 0] - bounds - peaks)).numpy()
         wanted[room < 0] = False
-        rows, columns = ranking.true_entries(wanted)
-        kept.append((rows, first + columns, tile.numpy()[rows, columns] + peaks[rows]))
+        places = np.flatnonzero(wanted)
+        rows = places // tile.shape[1]
+        kept.append(
+            (rows, places + (first - rows * tile.shape[1]), tile.numpy().take(places) + peaks[rows])
+        )
         room -= np.bincount(rows, minlength=batch)
         del products, tile  # so that the next takes the same memory
     rows, classes, estimates = map(np.concatenate, zip(*kept, strict=True))

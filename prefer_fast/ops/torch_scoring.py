@@ -9,9 +9,15 @@ from torch.nn.functional import embedding_bag
 
 from prefer_fast.ops import onednn
 from prefer_fast.ops.accumulation import exact_products
-from prefer_fast.ops.chunks import CPU_ELEMENTS, chunk_elements, even_spans, row_chunks, spans
+from prefer_fast.ops.chunks import chunk_elements, even_spans, row_chunks, spans
 from prefer_fast.ops.ranking import TopK, empty_topk, merge_topk, topk_of_logits
-from prefer_fast.runtime.threads import across_cores, on_one_core, usable_threads
+from prefer_fast.runtime.threads import (
+    across_cores,
+    lightly,
+    on_free_cores,
+    on_one_core,
+    usable_threads,
+)
 
 # The values, indices and scales of `PackedWeights`, and a mask.
 Weights: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
@@ -19,8 +25,9 @@ Weights: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 Scorer: TypeAlias = Callable[[Tensor, Weights, float], Tensor]
 
 TILE_ROWS = 512
-_ROWS_A_READ = 8  # reading a weight takes about as long as multiplying it by this many images
-_LEAST_SHARED_WORK = 1 << 26  # multiplications; fewer are done before another thread has woken
+# A job within both limits takes a core about 10 ms at most.
+_SHORT_WEIGHTS = 1 << 24
+_SHORT_PRODUCT = 1 << 30
 
 
 def count_classes(weights: Weights) -> int:
@@ -57,7 +64,7 @@ def scaled_logits(images: Tensor, weights: Weights, scale: float) -> Tensor:
     stored = values.dtype
     images = rounded_for(images, stored)
     if stored == torch.float32 and indices is None and mask is None:
-        logits = _product(images, values)
+        logits = _product(images, values, values.numel())
     else:
         logits = images.new_empty((images.shape[0], count_classes(weights)))
         (_dense_logits if indices is None else _sparse_logits)(images, weights, logits)
@@ -66,10 +73,13 @@ def scaled_logits(images: Tensor, weights: Weights, scale: float) -> Tensor:
     return logits if scale == 1 else logits.mul_(scale)
 
 
-def _product(images: Tensor, matrix: Tensor) -> Tensor:
-    """float32 [B, F] times the transpose of [n, F]. Neither route is lowered by autocast."""
+def _product(images: Tensor, matrix: Tensor, whole: int) -> Tensor:
+    """float32 [B, F] times the transpose of [n, F]. Neither route is lowered by autocast.
+
+    The route goes by the size of the `whole` matrix, so that all its pieces are summed alike.
+    """
     batch = images.shape[0]
-    repays_set_up = (batch + 3) * matrix.numel() >= 1 << 21
+    repays_set_up = (batch + 3) * whole >= 1 << 21
     device = images.device
     with exact_products(device):
         if repays_set_up and matrix.is_contiguous() and onednn.serves(device, matrix.dtype, False):
@@ -86,7 +96,7 @@ def _dense_logits(images: Tensor, weights: Weights, logits: Tensor) -> None:
         piece = widened[: rows.stop - rows.start].copy_(values[rows])
         if mask is not None:
             piece.masked_fill_(~mask[rows], 0)
-        logits[:, rows] = _product(images, piece)
+        logits[:, rows] = _product(images, piece, values.numel())
 
 
 def _sparse_logits(images: Tensor, weights: Weights, logits: Tensor) -> None:
@@ -122,13 +132,15 @@ def _tile_width(images: Tensor) -> int:
 def masked_topk(images: Tensor, weights: Weights, k: int, scale: float, scorer: Scorer) -> TopK:
     if not images.is_cpu:
         return topk_in_tiles(images, weights, k, scale, scorer)
-    batch, size, threads = images.shape[0], weights[0].numel(), usable_threads()
-    if threads == 1 or (batch + _ROWS_A_READ) * size < _LEAST_SHARED_WORK:
-        return on_one_core(topk_in_tiles, images, weights, k, scale, scorer)
+    (batch, channels), values, classes = images.shape, weights[0], count_classes(weights)
+    size = values.numel()
+    if size <= _SHORT_WEIGHTS and batch * max(size, classes * 512) <= _SHORT_PRODUCT:
+        kind = batch, channels, classes, size, k, values.dtype, weights[3] is None
+        return on_free_cores(kind, lambda: topk_of_logits(scorer(images, weights, scale), k))
+    threads = usable_threads()
     # A thread with rows of its own reads all the weights, and one with classes needs a merge.
-    if batch >= threads * (4 if size <= 4 * CPU_ELEMENTS else 128):
+    if batch >= threads * 128:
         return rows_across_cores(lambda own: topk_in_tiles(own, weights, k, scale, scorer), images)
-    classes = count_classes(weights)
     parts = across_cores(
         lambda own: _topk_among(own, images, weights, k, scale, scorer),
         even_spans(classes, min(threads, classes)),
@@ -185,12 +197,20 @@ def cosine_topk(
     centre: Tensor,
     bias: float | None,
 ) -> TopK:
+    images, common = lightly(_unit_and_common, embeddings, centre, scale, bias or 0.0)
+    top = topk_of(images)
+    logits = top.logits + common[:, None]
+    probabilities = top.probabilities if bias is None else logits.sigmoid()
+    return TopK(top.indices, logits, probabilities, top.log_normaliser + common)
+
+
+def _unit_and_common(
+    embeddings: Tensor, centre: Tensor, scale: float, bias: float
+) -> tuple[Tensor, Tensor]:
+    """Unit images [B, F], and the part [B] of their logits that all classes share."""
     embeddings = embeddings.float()
     # In float64, where no float32's square overflows or vanishes.
     lengths = torch.linalg.vector_norm(embeddings, dim=1, keepdim=True, dtype=torch.float64)
     images = embeddings * lengths.reciprocal().float()
-    top = topk_of(images)
-    common = (images * centre).sum(1) * scale + (bias or 0.0)
-    logits = top.logits + common[:, None]
-    probabilities = top.probabilities if bias is None else logits.sigmoid()
-    return TopK(top.indices, logits, probabilities, top.log_normaliser + common)
+    common = (images * centre).sum(1).mul_(scale)
+    return images, common.add_(bias) if bias else common

@@ -1,14 +1,16 @@
-"""Share a CPU's work between threads that each run torch on one core.
+"""Keep a CPU's work fast when other programs have some of its cores.
 
-Torch's own threads meet after every operation, spinning while they wait. When one of them has no
-core to run on, each meeting costs a time slice. These meet once, when the whole job is done.
+Torch's threads meet after every operation, and spin while they wait. When one has no core to run
+on, each meeting costs a time slice. So a long job is shared between threads that each run torch
+on one core and meet once. That takes 0.1 ms to start, so a short job tries torch's threads first.
 """
 
 import ctypes
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, lru_cache
+from time import perf_counter
 from typing import TypeVar
 
 import torch
@@ -20,6 +22,12 @@ Result = TypeVar("Result")
 _libraries = ctypes.PyDLL(torch._C.__file__)
 _set_openmp_threads = getattr(_libraries, "omp_set_num_threads", None)
 _swap_mkl_threads = getattr(_libraries, "MKL_Set_Num_Threads_Local", lambda threads: 0)
+
+_TORCH_GRAIN = 32_768  # torch keeps a smaller tensor to one thread by itself
+_SHORTEST_STALL = 0.001  # seconds; a time slice is longer
+_PATIENCE = 20  # so that trying torch's threads again wastes a twentieth of the time at most
+_LONGEST_WAIT = 5.0
+_crowded_until = 0.0
 
 
 def usable_threads() -> int:
@@ -39,6 +47,36 @@ def on_one_core(work: Callable[..., Result], *arguments: object) -> Result:
     finally:
         _swap_mkl_threads(mkl_threads)
         _set_openmp_threads(threads)
+
+
+def lightly(work: Callable[..., Result], tensor: torch.Tensor, *arguments: object) -> Result:
+    """A few passes over a tensor, which more cores would hardly speed up."""
+    if tensor.numel() < _TORCH_GRAIN:
+        return work(tensor, *arguments)
+    return on_one_core(work, tensor, *arguments)
+
+
+@lru_cache(4096)
+def _seconds_on_one_core(kind: Hashable) -> list[float]:
+    return []
+
+
+def on_free_cores(kind: Hashable, work: Callable[..., Result], *arguments: object) -> Result:
+    """A short job, on torch's threads unless those were lately slower than one core.
+
+    Jobs of one `kind` take the same time. The first two run on one core, to learn it.
+    """
+    global _crowded_until
+    alone, start = _seconds_on_one_core(kind), perf_counter()
+    if len(alone) < 2 or start < _crowded_until:
+        result = on_one_core(work, *arguments)
+        alone[:] = sorted([*alone, perf_counter() - start])[:2]
+        return result
+    result = work(*arguments)
+    lost = perf_counter() - start - 1.5 * alone[0]
+    if lost > _SHORTEST_STALL:
+        _crowded_until = perf_counter() + min(_PATIENCE * lost, _LONGEST_WAIT)
+    return result
 
 
 @cache

@@ -70,7 +70,7 @@ def test_operators_describe_their_outputs_truly(backend, classes):
     pf.masked_logits(*operands[:2])  # the operators are registered on first use
     operators = torch.ops.prefer_fast
     for operator, arguments in [
-        (operators.masked_topk, (*operands, 5, 100.0, None, None)),
+        (operators.masked_topk, (*operands, 5, 100.0, None, None, False)),
         (operators.masked_logits, operands),
         (operators.select_channels, (*prompts(3, 2, 8), "stable", None, "chord", "combined")),
     ]:

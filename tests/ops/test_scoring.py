@@ -5,6 +5,7 @@ import torch
 
 from prefer_fast.ops import (
     chunks,
+    copies,
     masked_logits,
     masked_topk,
     merge_topk,
@@ -106,6 +107,8 @@ def test_pytorch_in_many_tiles(monkeypatch, k, layout):
     monkeypatch.setattr(chunks, "CPU_ELEMENTS", 16)
     monkeypatch.setattr(chunks, "GPU_ELEMENTS", 512)
     monkeypatch.setattr(torch_scoring, "TILE_ROWS", 4)
+    monkeypatch.setattr(torch_scoring, "_SHORT_PRODUCT", 0)
+    monkeypatch.setattr(copies, "MOST_WIDENED_ELEMENTS", 0)
     images, mask = unit(11, 24, dtype=torch.float16), random_mask(700, 24, 0.5)
     weights = pack_weights(unit(700, 24, seed=1), dtype=torch.int8, layout=layout)
     exact = exact_logits(images, weights, mask)
