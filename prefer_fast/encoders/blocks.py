@@ -1,17 +1,19 @@
 """open_clip's transformer blocks, rearranged for inference. Both towers use them."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.nn.functional as nnf
-from open_clip.transformer import QuickGELU, ResidualAttentionBlock
+from open_clip.transformer import QuickGELU
 from torch import Tensor, nn
 
 from prefer_fast.ops import onednn
 
 Attend = Callable[[Tensor], Tensor]
 """Queries, keys and values [N, 3, heads, head width] -> what each token attends to [N, width]."""
+
+Affine = tuple[Tensor, Tensor]  # a weight [out, in] and a bias [out]
 
 _QUICK_GELU_SLOPE = 1.702
 
@@ -25,7 +27,7 @@ class Linear:
         bias: Tensor | None,
         device: torch.device,
         dtype: torch.dtype,
-        activation: Literal["none", "swish", "gelu"] = "none",
+        activation: onednn.Activation = "none",
     ) -> None:
         self.onednn = onednn.serves(device, dtype)
         self.activation = activation
@@ -57,24 +59,30 @@ class Norm:
         return normed.to(self.out_dtype)
 
 
+def mlp_of(block: Any) -> tuple[Affine, onednn.Activation, Affine]:
+    """Two layers, with an activation between them that oneDNN can fuse."""
+    up, down = block.mlp.c_fc, block.mlp.c_proj
+    if not isinstance(block.mlp.gelu, QuickGELU):
+        return (up.weight, up.bias), "gelu", (down.weight, down.bias)
+    # QuickGELU(x) = swish(slope * x) / slope: one pass instead of three.
+    slope = _QUICK_GELU_SLOPE
+    return (up.weight * slope, up.bias * slope), "swish", (down.weight / slope, down.bias)
+
+
 class Block:
     """Products are in `dtype`. The residual stream, and the norms that read it, may be wider."""
 
     def __init__(
         self, block: Any, device: torch.device, dtype: torch.dtype, residual_dtype: torch.dtype
     ) -> None:
-        attention, up, down = block.attn, block.mlp.c_fc, block.mlp.c_proj
+        attention = block.attn
         self.heads = attention.num_heads
         self.norm_1 = Norm(block.ln_1, device, residual_dtype, dtype)
         self.norm_2 = Norm(block.ln_2, device, residual_dtype, dtype)
         self.qkv = Linear(attention.in_proj_weight, attention.in_proj_bias, device, dtype)
         self.out = Linear(attention.out_proj.weight, attention.out_proj.bias, device, dtype)
-        # QuickGELU(x) = swish(slope * x) / slope: one pass instead of three.
-        quick = isinstance(block.mlp.gelu, QuickGELU)
-        slope = _QUICK_GELU_SLOPE if quick else 1.0
-        up_weight, up_bias = up.weight.float() * slope, up.bias.float() * slope
-        self.up = Linear(up_weight, up_bias, device, dtype, "swish" if quick else "gelu")
-        self.down = Linear(down.weight.float() / slope, down.bias, device, dtype)
+        up, activation, down = mlp_of(block)
+        self.up, self.down = Linear(*up, device, dtype, activation), Linear(*down, device, dtype)
 
     def __call__(self, x: Tensor, attend: Attend, rows: Tensor | None = None) -> Tensor:
         """[N, width] -> [N, width], or only the given rows of it. Overwrites `x`."""
@@ -84,43 +92,3 @@ class Block:
         x += self.out(attended)
         x += self.down(self.up(self.norm_2(x)))
         return x
-
-
-class PooledTransformer:
-    """The blocks, the last norm and the projection, computing only what the pooled rows need."""
-
-    def __init__(
-        self,
-        transformer: Any,
-        norm: nn.LayerNorm,
-        projection: Tensor,
-        device: torch.device,
-        dtype: torch.dtype,
-        residual_dtype: torch.dtype,
-    ) -> None:
-        self.blocks = [
-            Block(block, device, dtype, residual_dtype) for block in transformer.resblocks
-        ]
-        self.norm = Norm(norm, device, residual_dtype, dtype)
-        self.project = Linear(projection.T, None, device, dtype)
-
-    @staticmethod
-    def fits(transformer: Any, projection: object) -> bool:
-        """Whether these are the plain blocks that `Block` reproduces."""
-        return isinstance(projection, Tensor) and all(
-            type(block) is ResidualAttentionBlock
-            and type(block.ls_1) is nn.Identity
-            and type(block.mlp.c_fc) is nn.Linear
-            and isinstance(block.ln_1, nn.LayerNorm)
-            and (
-                isinstance(block.mlp.gelu, QuickGELU)
-                or (type(block.mlp.gelu) is nn.GELU and block.mlp.gelu.approximate == "none")
-            )
-            for block in transformer.resblocks
-        )
-
-    def __call__(self, x: Tensor, attend: Attend, pooled_rows: Tensor) -> Tensor:
-        """Tokens [N, width] and the rows to pool [P] -> features [P, F]."""
-        for block in self.blocks[:-1]:
-            x = block(x, attend)
-        return self.project(self.norm(self.blocks[-1](x, attend, pooled_rows)))

@@ -1,12 +1,17 @@
 """Which number types the towers compute in."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
 from prefer_fast.choices import Precision
+from prefer_fast.errors import PreferError
+from prefer_fast.ops import onednn
 from prefer_fast.ops.accumulation import exact_convolutions, exact_products
+
+log = logging.getLogger("prefer_fast")
 
 # Of an image tower's first layer. A flat colour repeats one rounding error over a whole drawing,
 # so 16 bits there cost more accuracy than in all the other layers together.
@@ -17,6 +22,9 @@ def tower_dtypes(
     precision: Precision, device: torch.device, plain_vit: bool
 ) -> tuple[torch.dtype, torch.dtype]:
     """What the text tower and the image tower compute in."""
+    if precision == "int8" and not onednn.serves(device, torch.int8):
+        lack = "on a GPU, use float16" if device.type == "cuda" else "use auto on this one"
+        raise PreferError(f"precision int8 needs a CPU with AVX-512 VNNI; {lack}")
     if precision != "auto":
         return getattr(torch, precision), getattr(torch, precision)
     if device.type == "cuda":
@@ -25,6 +33,21 @@ def tower_dtypes(
     # its rounding would be stored in the classifier for good.
     fast = plain_vit and torch.cpu._is_avx512_bf16_supported()
     return torch.float32, torch.bfloat16 if fast else torch.float32
+
+
+def attention_dtype(dtype: torch.dtype) -> torch.dtype:
+    """What a tower's attention computes in, which is never int8."""
+    if dtype != torch.int8:
+        return dtype
+    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+def without_int8(dtype: torch.dtype, tower: str) -> torch.dtype:
+    """For a tower that is not a plain transformer."""
+    if dtype != torch.int8:
+        return dtype
+    log.warning("this model's %s tower has no int8 form, so it computes in float32", tower)
+    return torch.float32
 
 
 @contextmanager

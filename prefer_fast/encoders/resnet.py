@@ -38,11 +38,13 @@ class _Convolution:
                 self.weight, self.bias, conv, "relu" if relu else "none"
             )
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """A `residual` is added before the ReLU, and may be overwritten."""
         if self.fused:
-            return self.fused(x)
+            return self.fused(x, residual)
         x = nnf.conv2d(x, self.weight, self.bias, self.stride, self.padding)
         x = x if self.norm is None else self.norm(x)
+        x = x if residual is None else x.add_(residual)
         return x.relu_() if self.relu else x
 
 
@@ -50,14 +52,13 @@ class _Bottleneck:
     def __init__(self, block: Any, device: torch.device, dtype: torch.dtype) -> None:
         fold = partial(_Convolution, device=device, dtype=dtype)
         self.narrow, self.spatial = fold(block.conv1, block.bn1), fold(block.conv2, block.bn2)
-        self.widen = fold(block.conv3, block.bn3, relu=False)
+        self.widen = fold(block.conv3, block.bn3)
         self.pool = block.avgpool
         self.shortcut = block.downsample and fold(*block.downsample[1:], relu=False)
 
     def __call__(self, x: Tensor) -> Tensor:
-        out = self.widen(self.pool(self.spatial(self.narrow(x))))
-        out += self.shortcut(self.pool(x)) if self.shortcut else x
-        return out.relu_()
+        narrowed = self.pool(self.spatial(self.narrow(x)))
+        return self.widen(narrowed, self.shortcut(self.pool(x)) if self.shortcut else x)
 
 
 class FoldedResNet:

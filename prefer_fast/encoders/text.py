@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as nnf
 from torch import Tensor
 
-from prefer_fast.encoders.blocks import PooledTransformer
-from prefer_fast.encoders.precision import autocast_to, own_precision
-from prefer_fast.encoders.prefix_tree import TREE_SIZES, prefix_trees
+from prefer_fast.encoders.precision import attention_dtype, autocast_to, own_precision, without_int8
+from prefer_fast.encoders.prefix_tree import TREE_SIZES, PrefixTree, prefix_trees
 from prefer_fast.encoders.tokens import PromptTokenizer, Tokens, as_plain_text
+from prefer_fast.encoders.transformer import PooledTransformer
 from prefer_fast.prompts.templates import around_slots
+from prefer_fast.runtime.threads import share_if_even
 
 
 class TreeTextTower:
@@ -22,12 +23,18 @@ class TreeTextTower:
         self, model: Any, tokenizer: Any, device: torch.device, dtype: torch.dtype
     ) -> None:
         tower = getattr(model, "text", model)
-        self.device, self.dtype = device, dtype
+        self.device, self.attention_dtype = device, attention_dtype(dtype)
+        self.residual_dtype = torch.float32 if dtype == torch.int8 else dtype
         self.channels = tower.text_projection.shape[1]
         self.token_embedding = tower.token_embedding.weight.to(device)
         self.position_embedding = tower.positional_embedding.to(device)
         self.transformer = PooledTransformer(
-            tower.transformer, tower.ln_final, tower.text_projection, device, dtype, dtype
+            tower.transformer,
+            tower.ln_final,
+            tower.text_projection,
+            device,
+            dtype,
+            self.residual_dtype,
         )
         prompts = PromptTokenizer(tokenizer)
         self.tokenize_texts, self.tokenize_templates = prompts.texts, prompts.templates
@@ -54,12 +61,16 @@ class TreeTextTower:
         ids, lengths = tokens.ids.to(self.device), tokens.lengths.to(self.device)
         embeddings = torch.empty(len(ids), self.channels, dtype=torch.float32, device=self.device)
         # Making a tree waits for the device. With all of them made first, the rest is only queued.
-        trees = list(prefix_trees(ids, lengths, TREE_SIZES[self.device.type], self.dtype))
+        trees = list(prefix_trees(ids, lengths, TREE_SIZES[self.device.type], self.attention_dtype))
+
+        def embed(part: tuple[Tensor, PrefixTree]) -> None:
+            rows, tree = part
+            x = self.token_embedding[tree.ids] + self.position_embedding[tree.positions]
+            features = self.transformer(x.to(self.residual_dtype), tree.attend, tree.ends)
+            embeddings[rows] = nnf.normalize(features.float(), dim=1)
+
         with own_precision(self.device):
-            for rows, tree in trees:
-                x = self.token_embedding[tree.ids] + self.position_embedding[tree.positions]
-                features = self.transformer(x.to(self.dtype), tree.attend, tree.ends)
-                embeddings[rows] = nnf.normalize(features.float(), dim=1)
+            share_if_even(embed, trees, self.device)
         return embeddings
 
 
@@ -70,7 +81,7 @@ class PaddedTextTower:
         self, model: Any, tokenizer: Any, device: torch.device, dtype: torch.dtype
     ) -> None:
         self.model, self.tokenizer = model.to(device), tokenizer
-        self.device, self.dtype = device, dtype
+        self.device, self.dtype = device, without_int8(dtype, "text")
         self.batch = 1024 if device.type == "cuda" else 32
 
     def tokenize_texts(self, texts: Sequence[str]) -> Tokens:

@@ -1,5 +1,6 @@
 """The image tower: normalised pixels [B, 3, H, W] to features [B, F]."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,10 +12,14 @@ from open_clip.modified_resnet import ModifiedResNet
 from open_clip.transformer import VisionTransformer
 from torch import Tensor, nn
 
-from prefer_fast.encoders.blocks import Linear, Norm, PooledTransformer
-from prefer_fast.encoders.precision import INPUT_DTYPE, autocast_to
+from prefer_fast.encoders.blocks import Linear, Norm
+from prefer_fast.encoders.precision import INPUT_DTYPE, attention_dtype, autocast_to, without_int8
 from prefer_fast.encoders.resnet import FoldedResNet
+from prefer_fast.encoders.transformer import PooledTransformer
 from prefer_fast.ops import onednn
+from prefer_fast.runtime.threads import across_cores, usable_threads
+
+Tower = Callable[[Tensor], Tensor]
 
 
 class ClassTokenViT:
@@ -22,13 +27,15 @@ class ClassTokenViT:
 
     def __init__(self, visual: Any, device: torch.device, dtype: torch.dtype) -> None:
         # float16 is chosen to be close to float32, and rounding every sum would triple its error.
-        residual_dtype = torch.float32 if dtype == torch.float16 else dtype
+        residual_dtype = torch.float32 if dtype in (torch.float16, torch.int8) else dtype
         self.patch = visual.patch_size
         self.embed = Linear(visual.conv1.weight.flatten(1), None, device, INPUT_DTYPE)
         self.class_token = visual.class_embedding.to(device, INPUT_DTYPE)
         self.positions = visual.positional_embedding.to(device, INPUT_DTYPE)
         self.norm = Norm(visual.ln_pre, device, INPUT_DTYPE, residual_dtype)
-        by_products = dtype == torch.bfloat16 and onednn.serves(device, dtype)
+        by_products = attention_dtype(dtype) == torch.bfloat16 and onednn.serves(
+            device, torch.bfloat16
+        )
         self.attend = _attend_by_products if by_products else _attend
         self.transformer = PooledTransformer(
             visual.transformer, visual.ln_post, visual.proj, device, dtype, residual_dtype
@@ -64,10 +71,15 @@ def _attend(images: int, qkv: Tensor) -> Tensor:
 def _attend_by_products(images: int, qkv: Tensor) -> Tensor:
     """In bfloat16 on a CPU, twice as fast as torch's fused attention."""
     attended = qkv.new_empty(images, len(qkv) // images, *qkv.shape[2:])
-    for out, tokens in zip(attended, qkv.unflatten(0, (images, -1)), strict=True):
+    sums = qkv.new_empty(images, qkv.shape[2], attended.shape[1], 1)
+    for out, total, tokens in zip(attended, sums, qkv.unflatten(0, (images, -1)), strict=True):
         queries, keys, values = tokens.permute(1, 2, 0, 3).contiguous()
-        weights = (queries.mul_(queries.shape[-1] ** -0.5) @ keys.mT).softmax(-1)
-        out.copy_((weights @ values).transpose(0, 1))
+        # A softmax that subtracts no maximum takes a third of the time.
+        weights = (queries.mul_(queries.shape[-1] ** -0.5 / math.log(2)) @ keys.mT).exp2_()
+        torch.sum(weights, -1, keepdim=True, out=total)
+        torch.div(weights @ values, total, out=out.transpose(0, 1))
+    if not 1e-30 < sums.min().item() <= sums.max().item() < 1e30:
+        return _attend(images, qkv)
     return attended.view(len(qkv), -1)
 
 
@@ -76,12 +88,25 @@ def _without_autocast(layer: nn.Module, pixels: Tensor) -> Tensor:
         return type(layer).forward(layer, pixels)
 
 
-def image_tower(model: Any, device: torch.device, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-    if type(model) in (open_clip.CLIP, open_clip.CustomTextCLIP):
-        if ClassTokenViT.fits(model.visual):
-            return ClassTokenViT(model.visual, device, dtype)
-        if type(model.visual) is ModifiedResNet and type(model.visual.bn1) is nn.BatchNorm2d:
-            return FoldedResNet(model.visual, device, dtype)
+def _by_cores(tower: Tower, pixels: Tensor) -> Tensor:
+    """Each core takes images of its own, where they divide evenly. None then waits for another."""
+    threads = usable_threads()
+    if not pixels.is_cpu or len(pixels) % threads:
+        return tower(pixels)
+    return torch.cat(across_cores(tower, pixels.tensor_split(threads)))
+
+
+def image_tower(model: Any, device: torch.device, dtype: torch.dtype) -> Tower:
+    familiar = type(model) in (open_clip.CLIP, open_clip.CustomTextCLIP)
+    if familiar and ClassTokenViT.fits(model.visual):
+        return partial(_by_cores, ClassTokenViT(model.visual, device, dtype))
+    dtype = without_int8(dtype, "image")
+    if (
+        familiar
+        and type(model.visual) is ModifiedResNet
+        and type(model.visual.bn1) is nn.BatchNorm2d
+    ):
+        return partial(_by_cores, FoldedResNet(model.visual, device, dtype))
     model.to(device)
     input_layer = next((m for m in model.visual.modules() if isinstance(m, nn.Conv2d)), None)
     if input_layer is not None:

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from prefer_fast.ops import onednn
 
 BLOCK = 64
-LEVELS = 127
+_LEVELS = 127
 
 
 @cache
@@ -34,7 +34,13 @@ def rotate(rows: Tensor) -> Tensor:
     return onednn.linear(rows.reshape(-1, BLOCK), _rotation(rows.dtype)).view(rows.shape)
 
 
+def steps_of(rows: Tensor) -> Tensor:
+    """For float32 [N, F], the least steps [N] with which no value is more than 127 from zero."""
+    largest = torch.maximum(rows.amax(1), rows.amin(1).neg_())
+    return largest.div_(_LEVELS).clamp_min_(torch.finfo(torch.float32).tiny)
+
+
 def quantise(rows: Tensor) -> tuple[Tensor, Tensor]:
     """float32 [N, F] as int8 [N, F] times float32 scales [N]."""
-    scales = (rows.abs().amax(1) / LEVELS).clamp_min(torch.finfo(torch.float32).tiny)
+    scales = steps_of(rows)
     return (rows / scales[:, None]).round_().to(torch.int8), scales

@@ -14,11 +14,13 @@ Activation = Literal["none", "relu", "swish", "gelu"]
 
 _OPERATORS = (
     "_convolution_pointwise",
+    "_convolution_pointwise_",
     "_is_mkldnn_bf16_supported",
     "_linear_pointwise",
     "_reorder_convolution_weight",
     "_reorder_linear_weight",
 )
+INT8_ZERO = 128  # the uint8 that stands for zero
 _USUAL_ROWS = 2048  # oneDNN lays packed weights out for a batch of about this size
 
 
@@ -56,13 +58,16 @@ def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none"
 ) -> Tensor:
     """[N, in] -> [N, out], by a contiguous or packed `weight` [out, in]."""
-    algorithm = "none" if activation == "gelu" else ""  # the exact GELU, not tanh's
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, activation, [], algorithm)
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, *_after(activation))
+
+
+def _after(activation: Activation) -> tuple[str, list[float], str]:
+    return activation, [], "none" if activation == "gelu" else ""  # the exact GELU, not tanh's
 
 
 def unsigned(levels: Tensor) -> Tensor:
-    """int8 as the uint8 that VNNI multiplies, in which zero is 128."""
-    return levels.view(torch.uint8).bitwise_xor(128)
+    """int8 as the uint8 that VNNI multiplies."""
+    return levels.view(torch.uint8).bitwise_xor(INT8_ZERO)
 
 
 class Int8Weights:
@@ -72,23 +77,17 @@ class Int8Weights:
         self.packed, self.scales = torch.ops.onednn.qlinear_prepack(levels, None), scales
         self.zero = scales.new_zeros(1, dtype=torch.int32)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        """`unsigned` levels [N, in] -> float32 [N, out]."""
-        return torch.ops.onednn.qlinear_pointwise.default(
-            x,
-            1.0,
-            128,
-            self.packed,
-            self.scales,
-            self.zero,
-            None,
-            1.0,
-            0,
-            torch.float32,
-            "none",
-            [],
-            "",
-        )
+    def __call__(
+        self,
+        x: Tensor,
+        bias: Tensor | None = None,
+        activation: Activation = "none",
+        dtype: torch.dtype = torch.float32,
+    ) -> Tensor:
+        """`unsigned` levels [N, in] -> [N, out]."""
+        weights, output = (self.packed, self.scales, self.zero, bias), (1.0, 0, dtype)
+        product = torch.ops.onednn.qlinear_pointwise.default
+        return product(x, 1.0, INT8_ZERO, *weights, *output, *_after(activation))
 
 
 class Convolution:
@@ -101,12 +100,15 @@ class Convolution:
         self.geometry = layer.padding, layer.stride, layer.dilation, layer.groups
         self.packed: dict[torch.Size, Tensor] = {}
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """A `residual` is added before the activation, and overwritten with the result."""
         operators = torch.ops.mkldnn
         # The best layout for the weights depends on the size of the image.
         if (size := x.shape[1:]) not in self.packed:
             pack = operators._reorder_convolution_weight
             self.packed[size] = pack(self.weight, *self.geometry, x.shape)
-        return operators._convolution_pointwise(
-            x, self.packed[size], self.bias, *self.geometry, self.activation, [], ""
-        )
+        layer = x, self.packed[size], self.bias, *self.geometry
+        if residual is None:
+            return operators._convolution_pointwise.default(*layer, *_after(self.activation))
+        add_into = operators._convolution_pointwise_.binary
+        return add_into(residual, *layer, "add", 1.0, *_after(self.activation))

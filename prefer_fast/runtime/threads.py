@@ -124,3 +124,14 @@ def across_cores(
             if not helper.cancel():
                 helper.result()
     return [results[place] for place in range(len(items))]
+
+
+def share_if_even(
+    work: Callable[[Item], Result], items: Sequence[Item], device: torch.device
+) -> list[Result]:
+    """`map(work, items)` for long items of one size: a CPU's whole rounds of them `across_cores`.
+
+    Those left over would leave cores idle, so they run in turn on all of torch's threads.
+    """
+    shared = len(items) - len(items) % usable_threads() if device.type == "cpu" else 0
+    return [*across_cores(work, items[:shared]), *map(work, items[shared:])]
