@@ -10,8 +10,11 @@ from torch import Tensor, nn
 
 from prefer_fast.ops import onednn
 
-Attend = Callable[[Tensor], Tensor]
-"""Queries, keys and values [N, 3, heads, head width] -> what each token attends to [N, width]."""
+Attend = Callable[[Tensor, bool], Tensor]
+"""Queries, keys and values [N, 3, heads, head width] -> what each token attends to [N, width].
+
+With True, only the rows that the tower pools.
+"""
 
 Affine = tuple[Tensor, Tensor]  # a weight [out, in] and a bias [out]
 
@@ -85,10 +88,9 @@ class Block:
         self.up, self.down = Linear(*up, device, dtype, activation), Linear(*down, device, dtype)
 
     def __call__(self, x: Tensor, attend: Attend, rows: Tensor | None = None) -> Tensor:
-        """[N, width] -> [N, width], or only the given rows of it. Overwrites `x`."""
-        attended = attend(self.qkv(self.norm_1(x)).unflatten(1, (3, self.heads, -1)))
-        if rows is not None:
-            x, attended = x[rows], attended[rows]
+        """[N, width] -> [N, width], or only the pooled `rows` of it. Overwrites `x`."""
+        qkv = self.qkv(self.norm_1(x)).unflatten(1, (3, self.heads, -1))
+        attended, x = attend(qkv, rows is not None), x if rows is None else x[rows]
         x += self.out(attended)
         x += self.down(self.up(self.norm_2(x)))
         return x

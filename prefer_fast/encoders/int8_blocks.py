@@ -103,9 +103,8 @@ class Int8Block:
         self.down = _LinearIntoStream(*down, rotate=True)
 
     def __call__(self, x: Tensor, attend: Attend, rows: Tensor | None = None) -> Tensor:
-        attended = attend(self.qkv(x).unflatten(1, (3, self.heads, -1)))
-        if rows is not None:
-            x, attended = x[rows], attended[rows]
+        qkv = self.qkv(x).unflatten(1, (3, self.heads, -1))
+        attended, x = attend(qkv, rows is not None), x if rows is None else x[rows]
         self.out.add_to(x, attended)
         self.down.add_to(x, self.up(x))
         return x

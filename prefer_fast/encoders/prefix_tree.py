@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as nnf
 from torch import Tensor
 
+from prefer_fast.encoders.attention import attention
+
 _ID_BITS = 21
 _IDS_PER_KEY = 3
 
@@ -24,7 +26,7 @@ class TreeSize(NamedTuple):
 
 # A CPU is fastest when a tree's activations stay in cache. A GPU wants few launches, and few
 # distinct shapes, because cuDNN plans its attention anew for each.
-TREE_SIZES = {"cpu": TreeSize(2048, 32, 32), "cuda": TreeSize(1 << 17, 64, 4096)}
+TREE_SIZES = {"cpu": TreeSize(1024, 32, 32), "cuda": TreeSize(1 << 17, 64, 4096)}
 
 
 def prefix_trees(
@@ -97,11 +99,11 @@ class PrefixTree:
         self.mask = torch.zeros_like(is_ancestor, dtype=dtype)[:, None]
         self.mask.masked_fill_(~is_ancestor[:, None], -torch.inf)
 
-    def attend(self, qkv: Tensor) -> Tensor:
-        """[M, 3, heads, head width] -> [M, width]: each node over itself and its ancestors."""
+    def attend(self, qkv: Tensor, pooled: bool = False) -> Tensor:
+        """An `Attend`, in which each node sees itself and its ancestors, and `ends` are pooled."""
         runs = len(self.mask)
         queries = qkv[:, 0].unflatten(0, (runs, self.run)).transpose(1, 2)
         gathered = qkv.flatten(1)[:, qkv[0, 0].numel() :].index_select(0, self.keys)
         keys, values = gathered.view(runs, -1, 2, *qkv.shape[2:]).permute(2, 0, 3, 1, 4)
-        attended = nnf.scaled_dot_product_attention(queries, keys, values, attn_mask=self.mask)
-        return attended.transpose(1, 2).reshape(len(qkv), -1)
+        attended = attention(queries, keys, values, self.mask).transpose(1, 2).reshape(len(qkv), -1)
+        return attended[self.ends] if pooled else attended

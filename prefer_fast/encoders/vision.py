@@ -1,22 +1,20 @@
 """The image tower: normalised pixels [B, 3, H, W] to features [B, F]."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import open_clip
 import torch
-import torch.nn.functional as nnf
 from open_clip.modified_resnet import ModifiedResNet
 from open_clip.transformer import VisionTransformer
 from torch import Tensor, nn
 
+from prefer_fast.encoders.attention import attention, is_by_products
 from prefer_fast.encoders.blocks import Linear, Norm
-from prefer_fast.encoders.precision import INPUT_DTYPE, attention_dtype, autocast_to, without_int8
+from prefer_fast.encoders.precision import INPUT_DTYPE, autocast_to, without_int8
 from prefer_fast.encoders.resnet import FoldedResNet
 from prefer_fast.encoders.transformer import PooledTransformer
-from prefer_fast.ops import onednn
 from prefer_fast.runtime.threads import across_cores, usable_threads
 
 Tower = Callable[[Tensor], Tensor]
@@ -33,10 +31,6 @@ class ClassTokenViT:
         self.class_token = visual.class_embedding.to(device, INPUT_DTYPE)
         self.positions = visual.positional_embedding.to(device, INPUT_DTYPE)
         self.norm = Norm(visual.ln_pre, device, INPUT_DTYPE, residual_dtype)
-        by_products = attention_dtype(dtype) == torch.bfloat16 and onednn.serves(
-            device, torch.bfloat16
-        )
-        self.attend = _attend_by_products if by_products else _attend
         self.transformer = PooledTransformer(
             visual.transformer, visual.ln_post, visual.proj, device, dtype, residual_dtype
         )
@@ -59,28 +53,20 @@ class ClassTokenViT:
         x = torch.cat([self.class_token.expand(images, 1, -1), x], 1) + self.positions
         class_rows = torch.arange(images, device=x.device) * x.shape[1]
         x = self.norm(x.flatten(0, 1))
-        return self.transformer(x, partial(self.attend, images), class_rows)
+        return self.transformer(x, partial(_attend, images), class_rows)
 
 
-def _attend(images: int, qkv: Tensor) -> Tensor:
-    queries, keys, values = qkv.unflatten(0, (images, -1)).permute(2, 0, 3, 1, 4)
-    attended = nnf.scaled_dot_product_attention(queries, keys, values)
-    return attended.transpose(1, 2).reshape(len(qkv), -1)
-
-
-def _attend_by_products(images: int, qkv: Tensor) -> Tensor:
-    """In bfloat16 on a CPU, twice as fast as torch's fused attention."""
-    attended = qkv.new_empty(images, len(qkv) // images, *qkv.shape[2:])
-    sums = qkv.new_empty(images, qkv.shape[2], attended.shape[1], 1)
-    for out, total, tokens in zip(attended, sums, qkv.unflatten(0, (images, -1)), strict=True):
-        queries, keys, values = tokens.permute(1, 2, 0, 3).contiguous()
-        # A softmax that subtracts no maximum takes a third of the time.
-        weights = (queries.mul_(queries.shape[-1] ** -0.5 / math.log(2)) @ keys.mT).exp2_()
-        torch.sum(weights, -1, keepdim=True, out=total)
-        torch.div(weights @ values, total, out=out.transpose(0, 1))
-    if not 1e-30 < sums.min().item() <= sums.max().item() < 1e30:
-        return _attend(images, qkv)
-    return attended.view(len(qkv), -1)
+def _attend(images: int, qkv: Tensor, pooled: bool) -> Tensor:
+    """An `Attend` within each image, whose class token is pooled."""
+    tokens = qkv.unflatten(0, (images, -1)).permute(0, 2, 3, 1, 4)
+    attended = []
+    # One image's scores stay in the cache.
+    for part in tokens.split(1 if is_by_products(qkv) else images):
+        queries, keys, values = part.unbind(1)
+        attended.append(
+            attention(queries[:, :, :1] if pooled else queries, keys, values).transpose(1, 2)
+        )
+    return (torch.cat(attended) if attended[1:] else attended[0]).flatten(2).flatten(0, 1)
 
 
 def _without_autocast(layer: nn.Module, pixels: Tensor) -> Tensor:

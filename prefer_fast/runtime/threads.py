@@ -80,6 +80,15 @@ def on_free_cores(kind: Hashable, work: Callable[..., Result], *arguments: objec
 
 
 @cache
+def _keep_freed_memory() -> None:
+    """glibc keeps twice the largest block yet freed, up to 32 MB, and gives the rest back.
+
+    Until it has seen a large one, every step's temporaries are paged in anew.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+
+
+@cache
 def _helpers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), "prefer-fast")
 
@@ -95,6 +104,7 @@ def across_cores(
 
     Inside such work there is one usable thread, unless `threads` says otherwise.
     """
+    _keep_freed_memory()
     count = min(threads or usable_threads(), len(items))
     if count <= 1:
         return on_one_core(list, map(work, items))
