@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as nnf
 from torch import Tensor
 
-from prefer_fast.encoders.attention import attention
+from prefer_fast.encoders.attention import attention, is_by_products
 
 _ID_BITS = 21
 _IDS_PER_KEY = 3
@@ -26,7 +26,7 @@ class TreeSize(NamedTuple):
 
 # A CPU is fastest when a tree's activations stay in cache. A GPU wants few launches, and few
 # distinct shapes, because cuDNN plans its attention anew for each.
-TREE_SIZES = {"cpu": TreeSize(1024, 32, 32), "cuda": TreeSize(1 << 17, 64, 4096)}
+TREE_SIZES = {"cpu": TreeSize(1024, 16, 32), "cuda": TreeSize(1 << 17, 64, 4096)}
 
 
 def prefix_trees(
@@ -85,9 +85,9 @@ class PrefixTree:
         prompt, self.positions = (t[node.clamp(max=count - 1)] for t in (prompt, position))
         self.ids = ids[prompt, self.positions]
 
-        # Attention kernels want a multiple of 16 keys.
+        # A GPU's attention kernels want a multiple of 16 keys.
         node, prompt = node.view(-1, self.run), prompt.view(-1, self.run)
-        above = nnf.pad(path[prompt[:, 0], :-1], (0, -(depth - 1) % 16))
+        above = nnf.pad(path[prompt[:, 0], :-1], (0, 0 if ids.is_cpu else -(depth - 1) % 16))
         first_depth = self.positions.view(-1, self.run)[:, :1]
         is_key = torch.arange(above.shape[1], device=device) < first_depth
         is_key = torch.cat([is_key, torch.ones_like(node, dtype=torch.bool)], 1)
@@ -103,7 +103,15 @@ class PrefixTree:
         """An `Attend`, in which each node sees itself and its ancestors, and `ends` are pooled."""
         runs = len(self.mask)
         queries = qkv[:, 0].unflatten(0, (runs, self.run)).transpose(1, 2)
-        gathered = qkv.flatten(1)[:, qkv[0, 0].numel() :].index_select(0, self.keys)
-        keys, values = gathered.view(runs, -1, 2, *qkv.shape[2:]).permute(2, 0, 3, 1, 4)
+        if is_by_products(qkv):  # which want each head's keys together
+            heads = qkv.shape[2]
+            columns = torch.arange(heads, 3 * heads, device="cpu").view(2, 1, heads, 1)
+            rows = (self.keys.view(runs, 1, -1) * (3 * heads) + columns).flatten()
+            keys, values = (
+                qkv.flatten(0, 2).index_select(0, rows).unflatten(0, (2, runs, heads, -1))
+            )
+        else:
+            gathered = qkv.flatten(1)[:, qkv[0, 0].numel() :].index_select(0, self.keys)
+            keys, values = gathered.view(runs, -1, 2, *qkv.shape[2:]).permute(2, 0, 3, 1, 4)
         attended = attention(queries, keys, values, self.mask).transpose(1, 2).reshape(len(qkv), -1)
         return attended[self.ends] if pooled else attended
