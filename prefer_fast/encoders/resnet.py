@@ -12,6 +12,7 @@ from torch.nn.utils import fuse_conv_bn_weights
 
 from prefer_fast.encoders.blocks import Linear
 from prefer_fast.encoders.precision import INPUT_DTYPE
+from prefer_fast.encoders.winograd import Winograd
 from prefer_fast.ops import onednn
 
 
@@ -51,7 +52,10 @@ class _Convolution:
 class _Bottleneck:
     def __init__(self, block: Any, device: torch.device, dtype: torch.dtype) -> None:
         fold = partial(_Convolution, device=device, dtype=dtype)
-        self.narrow, self.spatial = fold(block.conv1, block.bn1), fold(block.conv2, block.bn2)
+        self.narrow, spatial = fold(block.conv1, block.bn1), fold(block.conv2, block.bn2)
+        self.spatial: Callable[[Tensor], Tensor] = spatial
+        if spatial.fused and Winograd.fits(block.conv2, dtype):
+            self.spatial = Winograd(spatial.fused)
         self.widen = fold(block.conv3, block.bn3)
         self.pool = block.avgpool
         self.shortcut = block.downsample and fold(*block.downsample[1:], relu=False)

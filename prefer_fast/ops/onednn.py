@@ -4,6 +4,7 @@ It fuses activations into products. In float32 on AMD it is also twice as fast a
 `torch.mm` goes and which leaves AVX-512 idle there.
 """
 
+import math
 from functools import cache
 from typing import Literal
 
@@ -57,7 +58,7 @@ def pack_linear(weight: Tensor) -> Tensor:
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none"
 ) -> Tensor:
-    """[N, in] -> [N, out], by a contiguous or packed `weight` [out, in]."""
+    """[N, in] -> [N, out], by a `weight` [out, in] that is packed, contiguous or transposed."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, *_after(activation))
 
 
@@ -98,16 +99,17 @@ class Convolution:
     ) -> None:
         self.weight, self.bias, self.activation = weight, bias, activation
         self.geometry = layer.padding, layer.stride, layer.dilation, layer.groups
-        self.packed: dict[torch.Size, Tensor] = {}
+        self.packed: dict[tuple[torch.Size, int], Tensor] = {}
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """A `residual` is added before the activation, and overwritten with the result."""
         operators = torch.ops.mkldnn
-        # The best layout for the weights depends on the size of the image.
-        if (size := x.shape[1:]) not in self.packed:
+        # oneDNN lays the weights out by these, and would copy them at each call for any others.
+        work = x.shape[1:], math.ceil(torch.get_num_threads() / len(x))
+        if work not in self.packed:
             pack = operators._reorder_convolution_weight
-            self.packed[size] = pack(self.weight, *self.geometry, x.shape)
-        layer = x, self.packed[size], self.bias, *self.geometry
+            self.packed[work] = pack(self.weight, *self.geometry, x.shape)
+        layer = x, self.packed[work], self.bias, *self.geometry
         if residual is None:
             return operators._convolution_pointwise.default(*layer, *_after(self.activation))
         add_into = operators._convolution_pointwise_.binary
