@@ -39,7 +39,8 @@ def attention_dtype(dtype: torch.dtype) -> torch.dtype:
     """What a tower's attention computes in, which is never int8."""
     if dtype != torch.int8:
         return dtype
-    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    fast = torch.cpu._is_avx512_bf16_supported() and onednn.serves(torch.device("cpu"), torch.bfloat16)
+    return torch.bfloat16 if fast else torch.float32
 
 
 def without_int8(dtype: torch.dtype, tower: str) -> torch.dtype:
