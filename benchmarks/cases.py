@@ -8,7 +8,7 @@ from typing import Any
 
 OPERATIONS = ("topk", "logits", "paper", "stable")
 DTYPES = ("float16", "bfloat16", "float32")
-# As the images; float16 under float32 images; int8; 10% of channels.
+# A tensor of the images' type; or packed: float16 under float32 images, int8, 10% of channels.
 STORAGES = ("plain", "mixed", "int8", "sparse")
 # The tensor API, or what a Classifier runs: its head, and its build's `summarise` and `select`.
 ROUTES = ("tensor", "classifier")
@@ -57,7 +57,7 @@ def _canonical(case: Case) -> Case:
 
 
 # One case for each target and each route. No time limit drops these.
-TARGET_CASES = (
+GPU_TARGET_CASES = (
     Case("paper", 21_841),
     Case("stable", 21_841),
     Case("topk", 100_000, 256),
@@ -74,21 +74,21 @@ TARGET_CASES = (
 
 
 def default_slice(on_gpu: bool) -> list[Case]:
-    """On a GPU, `TARGET_CASES` come first."""
+    """On a CPU each case has a target. On a GPU, `GPU_TARGET_CASES` come first."""
     if not on_gpu:
-        shapes = [(7, 1), (345, 16), (1_000, 256), (21_841, 256), (100_000, 1), (100_000, 256)]
+        small, large = [(7, 1), (345, 16), (1_000, 1)], product((100_000, 500_000), (1, 16, 256))
         return [
-            *(Case("topk", classes, batch, dtype="float32") for classes, batch in shapes),
-            Case("topk", 100_000, 1, storage="mixed"),
-            Case("topk", 100_000, 256, storage="mixed"),
-            Case("topk", 100_000, 16, dtype="float32", storage="sparse"),
+            *(Case("topk", classes, batch, storage="mixed") for classes, batch in large),
+            *(Case("topk", classes, batch, dtype="float32") for classes, batch in small),
+            Case("topk", 100_000, 64, storage="int8"),
+            Case("topk", 100_000, 4, storage="sparse"),
             Case("topk", 21_841, 256, storage="mixed", route="classifier"),
             Case("paper", 1_000, dtype="float32"),
             Case("stable", 1_000, dtype="float32"),
             Case("stable", 1_000, dtype="float32", route="classifier"),
         ]
     return [
-        *TARGET_CASES,
+        *GPU_TARGET_CASES,
         Case("topk", 100_000, 4_096),
         Case("topk", MILLION, 256),
         Case("topk", MILLION, 16),
@@ -119,11 +119,12 @@ def odd_shapes(count: int, seed: int, on_gpu: bool) -> list[Case]:
     def case() -> Case:
         return Case(
             draw.choice(["topk", "topk", "logits"]),
-            size(1_000_000 if on_gpu else 50_000),
+            size(1_000_000 if on_gpu else 300_000),
             size(2_000 if on_gpu else 500),
             draw.choice([640, 1_152, 1_280, draw.randint(100, 1_300)]),
             size(100),
             draw.choice(DTYPES[:2]) if on_gpu else "float32",
+            "plain" if on_gpu else draw.choice(STORAGES),
         )
 
     return [_canonical(case()) for _ in range(count)]

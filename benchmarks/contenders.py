@@ -1,27 +1,39 @@
 """Our call and its rivals for each case, with the check that they all give the right answer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from importlib.util import find_spec
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear, normalize
 
+from benchmarks import faiss_search
 from benchmarks.cases import DOMAINS, SPARSE_SHARE, Case
+from benchmarks.inputs import RealInputs, keep_largest, unit_rows
 from prefer_fast import ops
 from prefer_fast.classifier.head import Head
-from prefer_fast.ops import reference
+from prefer_fast.ops import onednn, reference
 from prefer_fast.ops.chunks import spans
+from prefer_fast.runtime.threads import on_one_core
 
 SCALE = 100.0
 OURS = "prefer"
-# Not a rival, since it does only part of the work: the product without softmax or top-k.
-PRODUCT = "product"
-BASELINES = ("eager", "compiled", "flash_knn", PRODUCT)
+PRODUCT = "product"  # without softmax or top-k
+ONE_THREAD = "one_thread"  # our own call
+DEVICE_BASELINES = {
+    "cpu": ("eager", "compiled", "bfloat16", *faiss_search.INDEXES, PRODUCT, ONE_THREAD),
+    "cuda": ("eager", "compiled", "flash_knn", PRODUCT),
+}
+BASELINES = tuple(dict.fromkeys(chain(*DEVICE_BASELINES.values())))
+# Shown for comparison: they do part of the work, or rank by rounded weights, or are ours.
+NOT_RIVALS = {OURS, PRODUCT, ONE_THREAD, "faiss_sq8"}
 # A baseline works in pieces of this many elements, so that it does not run out of memory.
 PIECE_ELEMENTS = {"cpu": 1 << 28, "cuda": 1 << 30}
+_ROUNDED_TO = dict.fromkeys(["faiss_fp16", "faiss_split"], torch.float16)
+_ROUNDED_TO |= dict.fromkeys(["bfloat16", "faiss_sq8"], torch.bfloat16)
 
 
 class Contender(NamedTuple):
@@ -41,26 +53,24 @@ class WrongAnswer(Exception):
     """A contender failed the check that comes before any timing."""
 
 
-def prepare(case: Case, device: torch.device, compiled: bool) -> Contest:
+def prepare(
+    case: Case, device: torch.device, baselines: Collection[str], real: RealInputs | None = None
+) -> Contest:
+    """Ours, and those of the `baselines` that apply to this case and are installed."""
     torch.manual_seed(0)
-    if compiled:
+    if "compiled" in baselines:
         torch.compiler.reset()  # each case gets code specialised for its own shape
-    return (_selection if case.selects else _scoring)(case, device, compiled)
-
-
-def unit_rows(count: int, channels: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    rows = torch.empty(count, channels, dtype=dtype, device=device)
-    for piece in rows.split(1 << 16):
-        piece.copy_(normalize(torch.randn_like(piece, dtype=torch.float32)))
-    return rows
-
-
-def keep_largest(weights: Tensor, share: float) -> Tensor:
-    """Zero, in place, all but the largest `share` of each class's channels."""
-    dropped = weights.shape[1] - max(1, round(share * weights.shape[1]))
-    for piece in weights.split(1 << 16):
-        piece.scatter_(1, piece.abs().topk(dropped, largest=False, sorted=False).indices, 0)
-    return weights
+    contest = (
+        _selection(case, device, baselines)
+        if case.selects
+        else _scoring(case, device, baselines, real)
+    )
+    function, arguments, _ = contest.contenders[OURS]
+    everyone = contest.contenders | {
+        ONE_THREAD: Contender(partial(on_one_core, function), arguments)
+    }
+    wanted = {OURS, *baselines} & {OURS, *DEVICE_BASELINES[device.type]}
+    return contest._replace(contenders={n: c for n, c in everyone.items() if n in wanted})
 
 
 def _in_pieces(function: Callable[..., Any], step: int, shared: int) -> Callable[..., Any]:
@@ -78,13 +88,13 @@ def _in_pieces(function: Callable[..., Any], step: int, shared: int) -> Callable
 def _eager_and_compiled(
     function: Callable[..., Any],
     arguments: tuple[Tensor, ...],
-    compiled: bool,
+    baselines: Collection[str],
     cost: int,
     shared: int,
 ) -> dict[str, Contender]:
     """`cost` is the elements of temporaries for each row of the first argument."""
     versions = {"eager": function}
-    if compiled:
+    if "compiled" in baselines:
         versions["compiled"] = torch.compile(function, dynamic=False)
     step = max(1, PIECE_ELEMENTS[arguments[0].device.type] // cost)
     if step < len(arguments[0]):
@@ -93,19 +103,24 @@ def _eager_and_compiled(
     return {name: Contender(call, arguments) for name, call in versions.items()}
 
 
-def _scoring(case: Case, device: torch.device, compiled: bool) -> Contest:
+def _scoring(
+    case: Case, device: torch.device, baselines: Collection[str], real: RealInputs | None
+) -> Contest:
     dtype, k = getattr(torch, case.dtype), min(case.k, case.classes)
-    images = unit_rows(case.batch, case.channels, dtype, device)
-    folded = unit_rows(case.classes, case.channels, dtype, device)
+    if real:
+        images, folded = real.draw(case.batch, case.classes, dtype, device)
+    else:
+        images, folded = (
+            unit_rows(n, case.channels, dtype, device) for n in (case.batch, case.classes)
+        )
     if case.storage == "sparse":
         keep_largest(folded, SPARSE_SHARE)
     weights: Tensor | ops.PackedWeights = folded
-    if case.storage in ("int8", "sparse"):
+    if case.storage != "plain":
         weights = ops.pack_weights(folded, dtype=torch.int8 if case.storage == "int8" else None)
     ours = (images.float() if case.storage == "mixed" else images, weights)
     # A GPU's baseline multiplies in 16 bits as we do. A CPU's is given float32 weights ready made.
-    widened = case.storage == "mixed" and device.type == "cpu"
-    theirs = (images.float(), folded.float()) if widened else (images, folded)
+    theirs = (images.float(), folded.float()) if device.type == "cpu" else (images, folded)
 
     by_head = case.route == "classifier"
     if by_head:  # the rivals have the same embeddings to normalise
@@ -128,16 +143,13 @@ def _scoring(case: Case, device: torch.device, compiled: bool) -> Contest:
             top_k = Contender(lambda images, head: head(images, k), (ours[0], head))
         contenders = {
             OURS: top_k,
-            **_eager_and_compiled(one_liner, theirs, compiled, case.classes, 1),
+            **_eager_and_compiled(one_liner, theirs, baselines, case.classes, 1),
             PRODUCT: Contender(_product, (theirs[0].to(theirs[1].dtype), theirs[1])),
         }
+        if device.type == "cpu":
+            contenders |= _cpu_rivals(one_liner, theirs, k, baselines)
         # It ranks by distance, which is the same order only where the weights have one length.
-        if (
-            device.type == "cuda"
-            and case.storage != "sparse"
-            and not by_head
-            and find_spec("flashlib")
-        ):
+        elif not (case.storage == "sparse" or by_head or real) and find_spec("flashlib"):
             contenders["flash_knn"] = Contender(partial(_flash_knn, k=k), theirs, capturable=False)
         written = 16 * k + 4
     kept = SPARSE_SHARE if case.storage == "sparse" else 1
@@ -147,6 +159,24 @@ def _scoring(case: Case, device: torch.device, compiled: bool) -> Contest:
         ours[0].nbytes + weights.nbytes + case.batch * written,
         round(2 * case.batch * case.classes * case.channels * kept),
     )
+
+
+def _cpu_rivals(
+    one_liner: Callable[..., Any],
+    operands: tuple[Tensor, Tensor],
+    k: int,
+    baselines: Collection[str],
+) -> dict[str, Contender]:
+    images, weights = operands[0].float(), operands[1]
+    rivals = {}
+    if "bfloat16" in baselines and onednn.serves(images.device, torch.bfloat16):
+        halves = images.bfloat16(), weights.bfloat16()
+        rivals["bfloat16"] = _eager_and_compiled(one_liner, halves, (), len(weights), 1)["eager"]
+    for name in faiss_search.indexes_for(len(images)) if find_spec("faiss") else ():
+        if name in baselines:
+            index = faiss_search.Index(name, weights)
+            rivals[name] = Contender(partial(faiss_search.search, k=k), (images, index))
+    return rivals
 
 
 def _flash_knn(images: Tensor, weights: Tensor, k: int) -> Tensor:
@@ -173,21 +203,26 @@ def _scoring_check(case: Case, images: Tensor, weights: Tensor) -> Callable[[str
         if name == PRODUCT:
             return True
         # Our top-k stays in float32. Every other answer is rounded to the type of its inputs.
-        unrounded = name == OURS and case.operation == "topk" and case.route == "tensor"
-        slack = 1e-5 + (0 if unrounded else torch.finfo(weights.dtype).eps)
-        slack += 5e-3 if name == OURS and case.storage == "int8" else 0
+        ours = name in (OURS, ONE_THREAD)
+        unrounded = ours and case.operation == "topk" and case.route == "tensor"
+        dtype = _ROUNDED_TO.get(name, weights.dtype)
+        slack = 1e-5 + (0 if unrounded else torch.finfo(dtype).eps)
+        slack += 5e-3 if ours and case.storage == "int8" else 0
         if case.operation == "logits":
             return bool((answer[rows] - exact).abs().max() < slack)
-        if name == "flash_knn":
+        if isinstance(answer, Tensor):  # classes alone
             found = exact.gather(1, answer[rows].long()).sort(descending=True).values
             return bool((found - best).abs().max() < slack)
-        indices, probabilities = (answer.indices, answer.probabilities) if name == OURS else answer
+        indices, probabilities = (answer.indices, answer.probabilities) if ours else answer
         # Classes whose probability underflows all tie for a baseline, which ranks by it.
         visible = probabilities[rows] > torch.finfo(probabilities.dtype).tiny
         misranked = (exact.gather(1, indices[rows]) - best).abs().where(visible, 0).max()
         error = probabilities[rows].double().log() - log_probabilities.gather(1, indices[rows])
         misjudged = error.abs().where(visible, 0).max() / SCALE
-        return bool(visible[:, 0].all() and misranked < slack and misjudged < slack)
+        # A CPU estimates the softmax's sum for packed weights, to 1%.
+        screened = ours and case.storage != "plain" and images.is_cpu
+        leeway = max(slack, 0.01 / SCALE) if screened else slack
+        return bool(visible[:, 0].all() and misranked < slack and misjudged < leeway)
 
     return is_right
 
@@ -208,7 +243,7 @@ def _stable(text: Tensor, domains: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return mask, (signal * mask).to(text.dtype), mask.sum(1)
 
 
-def _selection(case: Case, device: torch.device, compiled: bool) -> Contest:
+def _selection(case: Case, device: torch.device, baselines: Collection[str]) -> Contest:
     dtype = getattr(torch, case.dtype)
     text = unit_rows(case.classes, case.channels, dtype, device)
     domains = unit_rows(case.classes * DOMAINS, case.channels, dtype, device)
@@ -223,7 +258,7 @@ def _selection(case: Case, device: torch.device, compiled: bool) -> Contest:
 
     # `stable` needs the mean of all classes, so it cannot be cut up; it has no sort to pay for.
     cost = 8 * case.channels if paper else 1
-    rivals = _eager_and_compiled(_paper if paper else _stable, (text, domains), compiled, cost, 0)
+    rivals = _eager_and_compiled(_paper if paper else _stable, (text, domains), baselines, cost, 0)
 
     head = slice(0, 256)
     if paper:
@@ -236,7 +271,10 @@ def _selection(case: Case, device: torch.device, compiled: bool) -> Contest:
 
     def is_right(name: str, answer: Any) -> bool:
         # The baselines sum in the type of their inputs, which moves some borderline channels.
-        return bool((answer[0][head] != expected).float().mean() < (1e-3 if name == OURS else 2e-2))
+        return bool(
+            (answer[0][head] != expected).float().mean()
+            < (1e-3 if name in (OURS, ONE_THREAD) else 2e-2)
+        )
 
     least_bytes = domains.nbytes + 2 * text.nbytes + text.numel() + 8 * case.classes
     return Contest({OURS: Contender(ours, (text, domains)), **rivals}, is_right, least_bytes, 0)

@@ -1,4 +1,4 @@
-"""Time the whole job, from labels and image files to answers, beside open_clip."""
+"""Time the whole job, from labels and image files to answers, beside open_clip and OpenVINO."""
 
 import argparse
 import json
@@ -13,19 +13,23 @@ import open_clip
 import torch
 from safetensors.torch import save_file
 
-from benchmarks.pipeline import building, classifying
+from benchmarks.pipeline import building, classifying, fidelity
 from benchmarks.pipeline.bench import Bench
 from prefer_fast import Encoder, choices
 from prefer_fast.encoders.naming import exact_name
 
 CASES: dict[str, Callable[[Bench], None]] = {
     "help": classifying.help_text,
+    "one-picture": classifying.one_picture,
     "load": classifying.loading,
     "build": building.with_bank,
     "cupl": building.with_sentences,
+    "over-float32": building.over_float32,
     "classify": partial(classifying.images, sets=[(5, (500, 375)), (400, (500, 375))]),
     "large-jpegs": partial(classifying.images, sets=[(50, (4032, 3024))]),
-    "agreement": classifying.agreement,
+    "openvino": classifying.beside_openvino,
+    "image-fidelity": fidelity.of_images,
+    "text-fidelity": fidelity.of_text,
     "growth": building.growth,
     "million": building.million,
 }
@@ -48,7 +52,7 @@ def main() -> None:
     parser.add_argument("--device")
     parser.add_argument("--precision", choices=get_args(choices.Precision), default="auto")
     parser.add_argument("--random-weights", action="store_true", help="download nothing")
-    parser.add_argument("--data", type=Path, help="the folder with PACS images and CuPL's prompts")
+    parser.add_argument("--data", type=Path, help="a folder of real images, labels and prompts")
     parser.add_argument("--json", type=Path, help="also write the figures here")
     arguments = parser.parse_args()
 

@@ -14,17 +14,16 @@ from typing import Any
 import torch
 
 from benchmarks import timing
-from benchmarks.contenders import BASELINES, OURS
-from benchmarks.results import Result, verdicts
+from benchmarks.contenders import OURS
+from benchmarks.results import Result
+from benchmarks.targets import verdicts
 from prefer_fast.ops import resolve_backend
-
-HEADINGS = ("clock", "median µs", "spread", *BASELINES, "of limit", "peak MB")
 
 
 def describe_machine(device: torch.device) -> dict[str, Any]:
     on_gpu = device.type == "cuda"
     versions = {"python": platform.python_version(), "cuda": torch.version.cuda}
-    for package in ("torch", "triton", "numpy", "flashlib"):
+    for package in ("torch", "triton", "numpy", "flashlib", "faiss-cpu"):
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     return {
@@ -45,27 +44,28 @@ def _processor() -> str:
 
 
 def _line(label: object, cells: tuple[str, ...]) -> str:
-    return f"{label!s:<52}" + "".join(f" {cell:>10}" for cell in cells)
+    return f"{label!s:<52}" + "".join(f" {cell:>11}" for cell in cells)
 
 
-def heading(machine: dict[str, Any]) -> str:
+def heading(machine: dict[str, Any], baselines: list[str]) -> str:
+    headings = ("clock", "median µs", "spread", *baselines, "of limit", "peak MB")
     return (
         f"{machine['device']}, {machine['backend']} back end: "
         f"copies {machine['copy_bytes_per_second'] / 1e9:,.0f} GB/s, "
         f"multiplies {machine['matrix_flops'] / 1e12:,.2f} TFLOP/s\n"
         "Under each baseline is its time over ours, so above 1 we are faster. "
-        "`product` is the bare matrix product.\n\n" + _line("case", HEADINGS)
+        "`product` is the bare matrix product.\n\n" + _line("case", headings)
     )
 
 
-def table_rows(result: Result) -> str:
+def table_rows(result: Result, baselines: list[str]) -> str:
     peak = result.peak_bytes[OURS]
     lines: list[str] = []
     for clock, timings in (("wall", result.wall), ("graph", result.graph)):
         if not timings:
             continue
         ours = timings[OURS]
-        ratios = [result.speedup(name, graphed=clock == "graph") for name in BASELINES]
+        ratios = [result.speedup(name, graphed=clock == "graph") for name in baselines]
         cells = (
             clock,
             f"{ours.median * 1e6:,.1f}" if ours.median < 0.01 else f"{ours.median * 1e6:,.0f}",

@@ -1,4 +1,4 @@
-"""Time selection and top-k beside eager PyTorch, torch.compile and cuBLAS.
+"""Time selection and top-k beside eager PyTorch, torch.compile, cuBLAS and faiss.
 
 Without options it runs a default slice. Naming any axis runs every combination instead.
 """
@@ -6,12 +6,15 @@ Without options it runs a default slice. Naming any axis runs every combination 
 import argparse
 import sys
 import time
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from benchmarks import cases, report, tune
-from benchmarks.contenders import BASELINES, WrongAnswer
+from benchmarks import cases, report, timing, tune
+from benchmarks.contenders import BASELINES, DEVICE_BASELINES, ONE_THREAD, WrongAnswer
+from benchmarks.inputs import RealInputs
 from benchmarks.results import Result, measure
 
 # For each field of a case: its flag, its value when another flag is given, and its --full values.
@@ -31,7 +34,7 @@ NAMED_VALUES = {
     "storages": cases.STORAGES,
     "routes": cases.ROUTES,
 }
-# Only a target's case starts after this, so that a slow compiler cannot hold the slice up.
+# On a GPU only a target's case starts after this, so that a slow compiler holds nothing up.
 DEFAULT_SLICE_SECONDS = 240
 
 
@@ -55,7 +58,17 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--rounds", type=positive, default=7)
     parser.add_argument("--threads", type=positive, help="for PyTorch on the CPU")
-    parser.add_argument("--baselines", nargs="*", choices=BASELINES, default=list(BASELINES))
+    parser.add_argument("--baselines", nargs="*", choices=BASELINES)
+    parser.add_argument(
+        "--busy", action="store_true", help="leave one core free, and race our own single thread"
+    )
+    parser.add_argument(
+        "--real",
+        nargs=2,
+        type=Path,
+        metavar=("CLASSIFIER", "NPZ"),
+        help="score a classifier's weights and the `embeddings` of an .npz, instead of random ones",
+    )
     parser.add_argument("--output", type=Path, default=Path("results"), help="a folder")
     return parser.parse_args(arguments)
 
@@ -86,23 +99,30 @@ def run_cases(options: argparse.Namespace, device: torch.device) -> int:
     started, on_gpu = time.monotonic(), device.type == "cuda"
     chosen, machine = chosen_cases(options, on_gpu), report.describe_machine(device)
     options.output.mkdir(parents=True, exist_ok=True)
-    print(report.heading(machine))
+    real = RealInputs.read(*options.real) if options.real else None
+    baselines = options.baselines
+    if baselines is None:
+        usual = [name for name in DEVICE_BASELINES[device.type] if name != ONE_THREAD]
+        baselines = ["eager", ONE_THREAD] if options.busy else usual
+    print(report.heading(machine, baselines))
     results: list[Result] = []
     wrong = 0
     for case in chosen or cases.default_slice(on_gpu):
-        optional = chosen is None and case not in cases.TARGET_CASES
+        case = replace(case, channels=real.images.shape[1]) if real else case
+        optional = on_gpu and chosen is None and case not in cases.GPU_TARGET_CASES
         if optional and time.monotonic() - started > DEFAULT_SLICE_SECONDS:
             print(f"{case}: not run, as the default slice is out of time")
             continue
         try:
-            results.append(measure(case, device, options.rounds, options.baselines))
+            with timing.busy_cores() if options.busy else nullcontext():
+                results.append(measure(case, device, options.rounds, baselines, real))
         except torch.OutOfMemoryError:
             print(f"{case}: not run, as it does not fit in memory")
         except WrongAnswer as error:
             print(error, file=sys.stderr)
             wrong += 1
         else:
-            print(report.table_rows(results[-1]), flush=True)
+            print(report.table_rows(results[-1], baselines), flush=True)
             report.write_json(options.output / "throughput.json", machine, results)
             report.write_plot(options.output / "throughput.svg", machine, results)
     print(report.target_summary(results))

@@ -3,21 +3,26 @@
 import ctypes
 import re
 import statistics
+import subprocess
+import sys
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from copy import deepcopy
 from functools import cache, partial
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 
 from benchmarks.contenders import Contender
 from prefer_fast.ops import masked_logits
+from prefer_fast.runtime.devices import own_cores
 
 ROUND_SECONDS = 0.02
+SPIN_SECONDS = 0.01  # for which one library's idle threads would take a core from the next
 CPU_CACHE_BYTES = 32 << 20
 MOST_COPIES = 512
 
@@ -47,7 +52,12 @@ def _rotation(contender: Contender, device: torch.device) -> list[Callable[[], A
     size = sum(map(_bytes_of, contender.arguments))
     extra = min(MOST_COPIES - 1, 2 * cache_bytes // size)
     copies = [contender.arguments, *(deepcopy(contender.arguments) for _ in range(extra))]
-    return [partial(contender.function, *arguments) for arguments in copies]
+    calls: list[Callable[[], Any]] = [
+        partial(contender.function, *arguments) for arguments in copies
+    ]
+    for call in calls:
+        call()  # compiling, and whatever else a first call prepares, is not timed or captured
+    return calls
 
 
 def _stopwatch(calls: list[Callable[[], Any]], device: torch.device) -> Callable[[], float]:
@@ -56,6 +66,7 @@ def _stopwatch(calls: list[Callable[[], Any]], device: torch.device) -> Callable
 
     def run(count: int) -> float:
         _wait(device)
+        time.sleep(SPIN_SECONDS if device.type == "cpu" else 0)
         start = time.perf_counter()
         for call in islice(turns, count):
             call()
@@ -104,7 +115,6 @@ def race(
     for name, contender in contenders.items():
         if contender.capturable or not graphed:
             with guard(name):
-                contender.function(*contender.arguments)  # compiling is not timed, or captured
                 stopwatch = _graph_stopwatch if graphed else _stopwatch
                 watches[name] = stopwatch(_rotation(contender, device), device)
     laps = [[watch() for watch in watches.values()] for _ in range(rounds)]
@@ -115,11 +125,23 @@ def race(
     return timings
 
 
+@contextmanager
+def busy_cores() -> Iterator[None]:
+    """Other processes want every core but one, and rounds last through several time slices."""
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch(f"{__name__}.ROUND_SECONDS", 0.2))
+        for _ in range(own_cores() - 1):
+            spinner = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+            stack.enter_context(spinner)
+            stack.callback(spinner.kill)
+        yield
+
+
 def call_with_peak(contender: Contender, device: torch.device) -> tuple[Any, int | None]:
     """The answer, and the most bytes that making it took. A CPU's are known only on Linux."""
     call = partial(contender.function, *contender.arguments)
+    call()  # libraries allocate on first use, and packed weights get their copy
     if device.type == "cuda":
-        call()  # cuBLAS and the compilers allocate on first use
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         return call(), torch.cuda.max_memory_allocated(device) - before

@@ -7,7 +7,8 @@ from unittest import mock
 import torch
 
 from benchmarks import timing
-from benchmarks.contenders import Contender, keep_largest, unit_rows
+from benchmarks.contenders import Contender
+from benchmarks.inputs import keep_largest, unit_rows
 from prefer_fast.ops import masked_topk, pack_weights
 
 # Rows, columns, depth, warps, stages and resident programs, to try for each batch size.

@@ -44,6 +44,10 @@ def zero_shot_matrix(
     return open_clip.build_zero_shot_classifier(model, tokenizer, names, templates, classes, device)
 
 
+def pixels_of(paths: Sequence[Path], preprocess: Any) -> Tensor:
+    return torch.stack([preprocess(Image.open(path)) for path in paths])
+
+
 def _top_1(features: Tensor, matrix: Tensor) -> Tensor:
     unit = torch.nn.functional.normalize(features.float(), dim=1)
     return (100 * unit @ matrix).softmax(1).topk(min(5, matrix.shape[1])).indices[:, 0]
@@ -54,7 +58,7 @@ def readme_loop(model: Any, preprocess: Any, paths: Sequence[Path], matrix: Tens
     """Each image's best class [N]. As in open_clip's README, autocast applies to CUDA only."""
     best = []
     for start in range(0, len(paths), 32):
-        pixels = torch.stack([preprocess(Image.open(path)) for path in paths[start : start + 32]])
+        pixels = pixels_of(paths[start : start + 32], preprocess)
         with torch.autocast("cuda", enabled=matrix.is_cuda):
             features = model.encode_image(pixels.to(matrix.device))
         best.append(_top_1(features, matrix))

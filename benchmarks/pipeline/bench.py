@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from prefer_fast import Encoder
+from prefer_fast.choices import Precision
 
 Result = TypeVar("Result")
 
@@ -69,6 +70,15 @@ class Bench:
                 torch.cuda.synchronize(self.encoder.device)
             seconds.append(time.perf_counter() - start)
         return statistics.median(seconds), result
+
+    def race(self, works: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+        """Each one's median seconds, from interleaved rounds so that drift touches all alike."""
+        laps = [[self.timed(work)[0] for work in works.values()] for _ in range(rounds)]
+        return dict(zip(works, map(statistics.median, zip(*laps, strict=True)), strict=True))
+
+    def another_encoder(self, precision: Precision | None = None) -> Encoder:
+        device = self.encoder.device
+        return Encoder(self.model, device=device, precision=precision or self.encoder.precision)
 
     def module(self, *arguments: object, rounds: int = 1) -> float:
         """Seconds for `python -m ...` in a new process, start-up included."""

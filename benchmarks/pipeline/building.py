@@ -11,6 +11,8 @@ import torch
 from benchmarks.pipeline import baselines
 from benchmarks.pipeline.bench import Bench
 from prefer_fast import Classifier, Encoder
+from prefer_fast.choices import Precision
+from prefer_fast.encoders.precision import attention_dtype
 from prefer_fast.prompts.files import read_prompts
 from prefer_fast.prompts.templates import CLASS_TEMPLATE, as_templates
 
@@ -26,10 +28,10 @@ def made_up_labels(count: int) -> list[str]:
     return [f"{words[pair // len(words)]} {words[pair % len(words)]}" for pair in pairs]
 
 
-def _cold_encoder(bench: Bench) -> Encoder:
+def _cold_encoder(bench: Bench, precision: Precision | None = None) -> Encoder:
     """Ready to run, but having tokenized none of the labels."""
-    encoder = Encoder(bench.model, device=bench.encoder.device, precision=bench.encoder.precision)
-    Classifier.build(["warm up"], encoder, progress=False)
+    encoder = bench.another_encoder(precision)
+    Classifier.build(["warm", "up"], encoder, progress=False)
     return encoder
 
 
@@ -38,7 +40,7 @@ def _compare(
 ) -> float:
     """Time ours and open_clip's builders on the same prompts. Returns open_clip's seconds."""
     device, dtype = bench.encoder.device, bench.encoder.text_dtype
-    model = baselines.load(bench.model, device)[0].to(dtype)
+    model = baselines.load(bench.model, device)[0].to(attention_dtype(dtype))
     build: Callable[..., Classifier] = partial(Classifier.build, names, progress=False, **options)
     encoders = [_cold_encoder(bench) for _ in range(3)]
     ours, _ = bench.timed(lambda: build(encoders.pop()), rounds=3)
@@ -89,6 +91,22 @@ def with_sentences(bench: Bench) -> None:
     prompts = {name: cupl[name][:30] for name in random.Random(0).sample(full, 100)}
     templates = [CLASS_TEMPLATE, *(lambda name, n=n: prompts[name][n] for n in range(30))]
     _compare(bench, "build from CuPL", list(prompts), templates, prompts=prompts)
+
+
+def over_float32(bench: Bench) -> None:
+    """Every 32nd class of ImageNet-21k: a build's time is in proportion to its labels."""
+    if bench.data is None or bench.encoder.text_dtype == torch.float32:
+        bench.report("build over float32", not_measured="(needs --data and another --precision)")
+        return
+    labels = (bench.data / "labels/imagenet21k_lemmas.txt").read_text().splitlines()[::32]
+    build = partial(Classifier.build, bench.label_file(labels), progress=False)
+    encoders = {"ours": _cold_encoder(bench), "float32": _cold_encoder(bench, "float32")}
+    seconds = bench.race({name: partial(build, own) for name, own in encoders.items()}, rounds=3)
+    bench.report(
+        f"build, {len(labels)} classes of ImageNet-21k, {bench.encoder.text_dtype}",
+        seconds=seconds["ours"],
+        times_float32=seconds["float32"] / seconds["ours"],
+    )
 
 
 def growth(bench: Bench) -> None:

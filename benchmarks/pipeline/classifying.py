@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from PIL import Image
 
-from benchmarks.pipeline import baselines
+from benchmarks.pipeline import baselines, openvino_tower
 from benchmarks.pipeline.bench import Bench
 from benchmarks.pipeline.building import imagenet_names, made_up_labels
 from prefer_fast import Classifier, Vocabulary
+from prefer_fast.encoders.vision import image_tower
 
 
 def _jpegs(bench: Bench, count: int, size: tuple[int, int]) -> Path:
@@ -68,25 +69,41 @@ def images(bench: Bench, sets: list[tuple[int, tuple[int, int]]]) -> None:
         report(f"prefer-fast classify, {work}, with start-up", count, seconds)
 
 
-def agreement(bench: Bench) -> None:
-    """Top-1 against float32 open_clip, on real pictures."""
-    if bench.data is None:
-        bench.report("agreement", not_measured="(needs --data)")
+def beside_openvino(bench: Bench) -> None:
+    """OpenVINO is given pixels that are already decoded, and the better of its two modes."""
+    if not openvino_tower.runs_on(bench.encoder.device):
+        bench.report("beside OpenVINO", not_measured="(needs a CPU, openvino and nncf)")
         return
-    paths = sorted(bench.data.glob("images/PACS/*/*/*"))
+    paths = sorted(_jpegs(bench, 32, (500, 375)).iterdir())
     model, preprocess = baselines.load(bench.model, bench.encoder.device)
-    with torch.no_grad():
-        pixels = torch.stack([preprocess(Image.open(path)) for path in paths])
-        exact = torch.cat([model.encode_image(b.to(bench.encoder.device)) for b in pixels.split(8)])
-    ours = bench.encoder.embed_images(paths).embeddings
-    for labels in (sorted({p.parent.name for p in paths}), bench.data / "labels/domainnet_345.txt"):
-        classifier = Classifier.build(labels, bench.encoder, progress=False)
-        same = (
-            classifier.predict_embeddings(ours, 1)
-            .indices[:, 0]
-            .eq((exact @ classifier.matrix()).argmax(1).cpu())
+    pixels, dtype = baselines.pixels_of(paths, preprocess), bench.encoder.image_dtype
+    tower = image_tower(model.requires_grad_(False), bench.encoder.device, dtype)
+    batches = pixels.contiguous(memory_format=torch.channels_last).split(8)
+    works: dict[str, Callable[[], object]] = {
+        "files": partial(bench.encoder.embed_images, paths),
+        "tower": lambda: list(map(tower, batches)),
+    }
+    rivals = openvino_tower.rivals(model.visual, pixels, dtype)
+    for name, modes in rivals.items():
+        works |= {f"{name} {mode}": partial(rival, pixels) for mode, rival in modes.items()}
+    seconds = bench.race(works, rounds=7)
+    for name, modes in rivals.items():
+        theirs = min(seconds[f"{name} {mode}"] for mode in modes)
+        bench.report(
+            f"{dtype} beside OpenVINO's {name}",
+            images_a_second=len(paths) / seconds["files"],
+            their_images_a_second=len(paths) / theirs,
+            times_theirs_with_our_decoding=theirs / seconds["files"],
+            times_theirs_towers_alone=theirs / seconds["tower"],
         )
-        bench.report(f"agreement, {len(classifier)} classes", same=int(same.sum()), of=len(paths))
+
+
+def one_picture(bench: Bench) -> None:
+    saved = bench.scratch / "classifier"
+    Classifier.build(imagenet_names(345), bench.encoder, progress=False).save(saved)
+    command = "classify", _jpegs(bench, 1, (500, 375)), "--classifier", saved, *bench.settings
+    seconds = bench.module("prefer_fast", *command, rounds=5)
+    bench.report("prefer-fast classify, one picture, with start-up", seconds=seconds)
 
 
 def help_text(bench: Bench) -> None:
@@ -103,9 +120,12 @@ def loading(bench: Bench) -> None:
         Classifier(replace(few, vocabulary=vocabulary, weights=weights, counts=counts)).save(path)
         read, _ = bench.timed(lambda: len(path.read_bytes()), rounds=5)
         load, _ = bench.timed(lambda: len(Classifier.load(path)), rounds=5)
+        predict = partial(Classifier.load(path).predict_embeddings, few.centre)
+        first, later = (bench.timed(predict)[0] for _ in range(2))
         bench.report(
             f"load 1,000,000 classes, keep={keep}",
             MB=path.stat().st_size / 1e6,
             seconds=load,
             times_reading_its_bytes=load / read,
+            more_seconds_for_the_first_image=first - later,
         )

@@ -1,6 +1,7 @@
 """The image tower in OpenVINO, which is an optional baseline, as is NNCF for its int8."""
 
 import os
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,22 @@ os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 
 # OpenVINO is timed both ways, with these images to a request, and its better one counts.
 MODES = {"LATENCY": 8, "THROUGHPUT": 2}
+
+
+def runs_on(device: torch.device) -> bool:
+    return device.type == "cpu" and all(map(find_spec, ("openvino", "nncf")))
+
+
+def rivals(
+    visual: torch.nn.Module, pixels: Tensor, dtype: torch.dtype
+) -> dict[str, dict[str, "OpenVinoTower"]]:
+    """By type and then by mode: OpenVINO in our `dtype`, and for int8 in bfloat16 as well."""
+    names = {torch.float32: ["float32"], torch.int8: ["bfloat16", "int8"]}.get(dtype, ["bfloat16"])
+    models = {name: convert(visual, pixels, name == "int8") for name in names}
+    return {
+        name: {mode: OpenVinoTower(model, mode, name != "float32") for mode in MODES}
+        for name, model in models.items()
+    }
 
 
 def convert(visual: torch.nn.Module, pixels: Tensor, int8: bool) -> Any:

@@ -39,7 +39,9 @@ def attention_dtype(dtype: torch.dtype) -> torch.dtype:
     """What a tower's attention computes in, which is never int8."""
     if dtype != torch.int8:
         return dtype
-    fast = torch.cpu._is_avx512_bf16_supported() and onednn.serves(torch.device("cpu"), torch.bfloat16)
+    fast = torch.cpu._is_avx512_bf16_supported() and onednn.serves(
+        torch.device("cpu"), torch.bfloat16
+    )
     return torch.bfloat16 if fast else torch.float32
 
 

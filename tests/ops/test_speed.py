@@ -19,7 +19,7 @@ def only_when_asked(request):
 @pytest.mark.parametrize("name", [contenders.OURS, "eager"])
 @pytest.mark.parametrize("case", cases.default_slice(DEVICE == "cuda"), ids=str)
 def test_speed(benchmark, case, name):
-    contest = contenders.prepare(case, torch.device(DEVICE), compiled=False)
+    contest = contenders.prepare(case, torch.device(DEVICE), [name])
     function, arguments, _ = contest.contenders[name]
 
     def finish():

@@ -1,16 +1,17 @@
 """The benchmark's own logic. Nothing here depends on how long anything takes."""
 
 import json
+from collections import defaultdict
 from itertools import count
 from xml.etree import ElementTree
 
 import pytest
 import torch
 
-from benchmarks import cases, contenders, results, throughput, timing, tune
+from benchmarks import cases, contenders, inputs, results, targets, throughput, timing, tune
 from benchmarks.cases import Case
 from benchmarks.timing import Timing
-from tests.ops.support import DEVICE, REAL_GPU
+from tests.ops.support import DEVICE, REAL_GPU, unit
 
 SMALL = [
     "--classes=40",
@@ -26,6 +27,7 @@ SMALL = [
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
     monkeypatch.setattr(timing, "ROUND_SECONDS", 1e-9)
+    monkeypatch.setattr(timing, "SPIN_SECONDS", 0)
     monkeypatch.setattr(timing, "MOST_COPIES", 2)
     monkeypatch.setattr(timing, "copy_bandwidth", lambda device: 1e9)
     monkeypatch.setattr(timing, "matrix_rate", lambda device, dtype: 1e9)
@@ -101,17 +103,18 @@ def test_the_time_limit_drops_no_target(monkeypatch, tmp_path):
     monkeypatch.setattr(throughput, "DEFAULT_SLICE_SECONDS", -1)
     monkeypatch.setattr(throughput, "measure", measure)
     monkeypatch.setattr(cases, "default_slice", lambda on_gpu: everything)
-    throughput.main(["--output", str(tmp_path)])
+    monkeypatch.setattr(throughput.report, "describe_machine", lambda device: defaultdict(int))
+    throughput.run_cases(throughput.parse(["--output", str(tmp_path)]), torch.device("cuda"))
 
-    def targets(chosen):
+    def judged_in(chosen):
         timings = dict.fromkeys(["prefer", *contenders.BASELINES], Timing(1, 0))
         judged = (
             results.Result(case, timings, timings, {"prefer": 1}, {}, 1, 1) for case in chosen
         )
-        return {(v.target, v.least) for result in judged for v in results.verdicts(result)}
+        return {(v.target, v.least) for result in judged for v in targets.verdicts(result)}
 
     assert measured == everything[: len(measured)] != everything
-    assert targets(measured) == targets(everything)
+    assert judged_in(measured) == judged_in(everything)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +133,38 @@ def test_targets_are_judged_on_the_right_figures(case, met):
     seconds = {"prefer": 1.0, "eager": 4.0, "compiled": 2.5, "product": 0.8}
     timings = {name: Timing(median, 0) for name, median in seconds.items()}
     result = results.Result(case, timings, timings, {"prefer": 10**6}, {}, 0.75, 0.1)
-    assert [verdict.met for verdict in results.verdicts(result)] == met
+    assert [verdict.met for verdict in targets.verdicts(result)] == met
+
+
+@pytest.mark.parametrize(
+    ("case", "met"),
+    [
+        (Case("topk", 100_000, 1, storage="mixed"), [True, False, False]),
+        (Case("topk", 100_000, 16, storage="mixed"), [True, True]),
+        (Case("topk", 100_000, 64, storage="mixed"), [True]),
+        (Case("topk", 100_000, 256, storage="mixed"), [True, False]),
+        (Case("topk", 345, 16), [True]),
+        (Case("stable", 1_000), [True]),
+    ],
+    ids=str,
+)
+def test_a_cpus_targets_are_judged_against_faiss(case, met):
+    seconds = {"prefer": 1, "eager": 5, "compiled": 4, "faiss_flat": 2.9, "faiss_fp16": 2.2}
+    timings = {name: Timing(median, 0) for name, median in (seconds | {"faiss_sq8": 0.9}).items()}
+    result = results.Result(case, timings, {}, {}, {}, 1, 1)
+    assert [verdict.met for verdict in targets.verdicts(result)] == met
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="faiss is a baseline on a CPU")
+def test_faiss_gives_the_right_classes_for_real_inputs():
+    pytest.importorskip("faiss")
+    real = inputs.RealInputs(unit(30, 64), unit(9, 64, seed=1))
+    case, names = (
+        Case("topk", 70, 1, 64, storage="mixed"),
+        ["faiss_flat", "faiss_fp16", "one_thread"],
+    )
+    result = results.measure(case, torch.device("cpu"), 1, names, real)
+    assert (list(result.wall), result.left_out) == (["prefer", *names], {})
 
 
 def test_odd_shapes_follow_their_seed():
