@@ -16,11 +16,11 @@ from prefer_fast.runtime.distributed import World
 
 
 class Head(nn.Module):
-    """Holds the weights as buffers. A call changes nothing, so threads can share one.
+    """Holds the weights as buffers. Threads can share one.
 
     Class c's logit is `scale * unit_embedding @ (weights[c] + centre)`. With a `bias`, that is
     added too, and probabilities are sigmoids. On a GPU, sparse weights get a dense copy for the
-    batches that tensor cores win.
+    batches that tensor cores win. On a CPU, probabilities among many classes are right to 1%.
     """
 
     def __init__(

@@ -57,7 +57,7 @@ class _NormAndLinear:
     ) -> None:
         levels, scales = int8.quantise(_rotated(weight * norm.weight))
         self.weights = onednn.Int8Weights(levels, scales * _NORMED_STEP)
-        self.rest = bias + weight @ norm.bias, activation, dtype
+        self.rest = bias + (weight * norm.bias).sum(1), activation, dtype
         gain, zero = (torch.full_like(norm.bias, n) for n in (1 / _NORMED_STEP, _ROUNDED_ZERO))
         self.norm = gain.shape, gain, zero, norm.eps
 

@@ -35,7 +35,8 @@ class PackedWeights:
 
     Dense: `values` is [C, F]. Sparse: `values` and int16 `indices` are [S, C], so that slot s
     of class c weighs channel `indices[s, c]`; spare slots hold zeros. int8 values come with
-    float32 `scales` [C].
+    float32 `scales` [C]. On a CPU, top-k keeps a copy in a faster form, and would not notice
+    a write through NumPy or in inference mode.
     """
 
     values: Tensor

@@ -55,7 +55,11 @@ def masked_topk(
     *,
     backend: Backend = "auto",
 ) -> TopK:
-    """Each image's k best classes, with probabilities from a softmax over all of them."""
+    """Each image's k best classes, with probabilities from a softmax over all of them.
+
+    A CPU may screen large `PackedWeights` in int8. Classes and logits stay exact, and
+    probabilities are right to 1%. A plain tensor of weights is never screened.
+    """
     if type(k) is not int or k < 1:
         k = as_count("k", k)
     if type(scale) is not float or not 0 < scale < inf:

@@ -14,7 +14,7 @@ from prefer_fast.ops.copies import float_values
 from prefer_fast.ops.torch_scoring import Weights, count_classes, some_classes
 from prefer_fast.runtime.threads import across_cores, on_one_core
 
-SLAB_CLASSES = 4096
+SLAB_CLASSES = 16_384
 USUAL_ERROR = 0.009  # of an image's rounding, as a share of its length
 _FLOAT_ERROR = 1e-4  # room for float32's own rounding in a product, likewise
 _CACHED_ELEMENTS = 1 << 17  # float32s that stay in a core's cache through several passes
@@ -61,18 +61,23 @@ def make_screen(weights: Weights, channels: int) -> Screen:
         rows, scales = float_values(own, channels), own[2]
         return rows if scales is None else rows.mul_(scales[:, None])
 
-    def make_slab(classes: slice) -> Slab:
+    def pack(classes: slice) -> onednn.Int8Weights:
         pieces = spans(classes.stop, _CACHED_ELEMENTS // channels, classes.start)
         parts = [rounded(float_rows(piece) - centre) for piece in pieces]
         levels, scales, lengths, errors = map(torch.cat, zip(*parts, strict=True))
-        errors += _FLOAT_ERROR * (lengths + vector_norm(centre))
         sizes[:, classes] = lengths.numpy(), errors.numpy()
-        return Slab(classes, onednn.Int8Weights(levels, scales), sizes[:, classes].max(1))
+        return onednn.Int8Weights(levels, scales)
 
     count = count_classes(weights)
     centre = on_one_core(lambda: float_rows(slice(0, count, max(1, count // 256))).mean(0))
     sizes = np.empty((2, count), np.float32)
-    slabs = across_cores(make_slab, even_spans(count, 2 * math.ceil(count / 2 / SLAB_CLASSES)))
+    runs = even_spans(count, 2 * math.ceil(count / 2 / SLAB_CLASSES))  # that two threads can halve
+    packed = across_cores(pack, runs)
+    # Estimates are held relative to the largest, so the longest class adds to every one's rounding.
+    sizes[1] += _FLOAT_ERROR * (
+        sizes[0] + sizes[0].max() / 100 + float(vector_norm(centre.double()))
+    )
+    slabs = [Slab(run, own, sizes[:, run].max(1)) for run, own in zip(runs, packed, strict=True)]
     with np.errstate(all="ignore"):
         variances = 2 * np.log2(np.hypot(USUAL_ERROR * sizes[0], sizes[1])) - math.log2(channels)
     draws = np.log2(1 - np.random.default_rng(0).random(count, np.float32)) - variances

@@ -27,7 +27,7 @@ from prefer_fast.runtime.threads import across_cores, on_one_core, usable_thread
 
 LEAST_CLASSES = 20_000
 LEAST_CLASSES_FOR_EACH_K = 512
-TILE_ROWS = 128
+TILE_ROWS = 64
 TILE_ELEMENTS = 1 << 19
 LEAST_ROWS_A_THREAD = 32
 MOST_ENTRIES = 1 << 22  # that a scan holds, for all of a tile's images
@@ -73,15 +73,25 @@ def masked_topk(images: Tensor, weights: Weights, k: int, scale: float) -> TopK:
     with exact_products(images.device):
         screen, threads = copy_of(weights, images.shape[1], make_screen), usable_threads()
         if len(images) < LEAST_ROWS_A_THREAD * threads:
-            return on_one_core(topk_of, threads, images)
-        return torch_scoring.rows_across_cores(partial(topk_of, 1), images)
+            answer = on_one_core(topk_of, threads, images)
+        else:
+            answer = torch_scoring.rows_across_cores(partial(topk_of, 1), images)
+    if (unscreened := answer.indices.numpy()[:, 0] < 0).any():
+        rows = torch.from_numpy(unscreened)
+        top = torch_scoring.masked_topk(images[rows], weights, k, scale, scaled_logits)
+        for whole, piece in zip(answer, top, strict=True):
+            whole[rows] = piece
+    return answer
 
 
 @np.errstate(all="ignore")
 def _topk(
     images: Tensor, weights: Weights, screen: Screen, k: int, scale: float, threads: int
 ) -> TopK:
-    """Threads share only the long steps: in short ones they would wait for Python's lock."""
+    """An image that the screen cannot narrow down gets indices of -1.
+
+    Threads share only the long steps: in short ones they would wait for Python's lock.
+    """
     images = torch_scoring.rounded_for(images, weights[0].dtype)
     query = _query(images, scale)
     found, chances = _narrow(_scan_all(query, screen, k, threads), query, screen, k)
@@ -97,11 +107,7 @@ def _topk(
     fields = found.classes[best], logits[best], probabilities, normalisers[rows]
     for whole, field in zip(answer, fields, strict=True):
         whole.numpy()[rows] = field
-    if len(rows) < len(images):
-        others = torch.from_numpy(~found.screened)
-        top = torch_scoring.topk_in_tiles(images[others], weights, k, scale, scaled_logits)
-        for whole, piece in zip(answer, top, strict=True):
-            whole[others] = piece
+    answer.indices.numpy()[~found.screened] = -1
     return answer
 
 
@@ -116,6 +122,7 @@ def _query(images: Tensor, scale: float) -> Query:
 
 
 def _scan_all(query: Query, screen: Screen, k: int, threads: int) -> Shortlist:
+    """Threads share the tiles, or the products of a lone tile."""
     elements = len(query.levels) * len(screen.draws)
     count = min(len(screen.slabs), math.ceil(elements / TILE_ELEMENTS))
     if count == 1:
@@ -149,6 +156,7 @@ def _scan(query: Query, screen: Screen, k: int, threads: int, tiles: list[list[S
         scratch = torch.exp2(tile.sub_(_column(peaks)), out=spare[: tile.numel()].view_as(tile))
         totals = np.logaddexp2(totals, np.log2(scratch.sum(1).numpy()) + peaks)
 
+        # Wanted: what could reach the floor, and what is drawn for the sample.
         first = slabs[0].classes.start
         draws = torch.from_numpy(screen.draws[first : slabs[-1].classes.stop])
         torch.add(_column(totals - query.efforts - peaks), draws, out=scratch)
@@ -156,15 +164,13 @@ def _scan(query: Query, screen: Screen, k: int, threads: int, tiles: list[list[S
         wanted[room < 0] = False
         places = np.flatnonzero(wanted)
         rows = places // tile.shape[1]
-        kept.append(
-            (rows, places + (first - rows * tile.shape[1]), tile.numpy().take(places) + peaks[rows])
-        )
+        classes = first + places - rows * tile.shape[1]
+        kept.append((rows, classes, tile.numpy().take(places) + peaks[rows]))
         room -= np.bincount(rows, minlength=batch)
         del products, tile  # so that the next takes the same memory
     rows, classes, estimates = map(np.concatenate, zip(*kept, strict=True))
-    return Shortlist(
-        rows, classes, estimates, leaders[:, 0], totals, (room >= 0) & np.isfinite(totals)
-    )
+    screened = (room >= 0) & np.isfinite(totals)
+    return Shortlist(rows, classes, estimates, leaders[:, 0], totals, screened)
 
 
 def _column(values: ndarray) -> Tensor:
@@ -175,6 +181,7 @@ def _narrow(found: Shortlist, query: Query, screen: Screen, k: int) -> tuple[Sho
     """By each class's own bound. Gives the entries sorted by image, and their chances [n]."""
     rows, classes, estimates, floors, totals, screened = found
     bounds = (query.factors.take(rows, 1) * screen.sizes.take(classes, 1)).sum(0)
+    # Only entries that could raise a floor are ranked. Half a bound leaves room for rounding.
     near, wanted = np.flatnonzero(estimates - bounds / 2 >= floors[rows]), np.flatnonzero(screened)
     lowest = estimates[near] - bounds[near]
     floors[wanted] = lowest[ranking.best_entries(rows[near], lowest, wanted, k)[:, -1]]
@@ -185,9 +192,8 @@ def _narrow(found: Shortlist, query: Query, screen: Screen, k: int) -> tuple[Sho
     places = places[screened[rows[places]]]
     places = places[rows[places].astype(np.int16).argsort(kind="stable")]
     chances = np.exp2(odds[places] + screen.variances[classes[places]]).clip(contends[places], 1)
-    return Shortlist(
-        rows[places], classes[places], estimates[places], floors, totals, screened
-    ), chances
+    entries = rows[places], classes[places], estimates[places]
+    return Shortlist(*entries, floors, totals, screened), chances
 
 
 def _rescore(
@@ -218,12 +224,10 @@ def _rescore(
 def _totals(found: Shortlist, chances: ndarray, exact: ndarray, classes: int) -> ndarray:
     """Each image's log-sum-exp: of the shortlist's `exact` bits, and of the rest, corrected."""
     by_row = partial(np.bincount, found.rows, minlength=len(found.totals))
-    shares, ratios = (
-        np.exp2(found.estimates - found.totals[found.rows]),
-        np.exp2(exact - found.estimates),
-    )
+    shares = np.exp2(found.estimates - found.totals[found.rows])
+    ratios = np.exp2(exact - found.estimates)
     # The cap keeps the subtraction's rounding from counting where estimates are far too high.
     rest = np.clip(1 - by_row(shares), 0, classes * np.exp2(found.floors - found.totals))
-    left_out = shares * (1 / chances - 1)  # what each sampled class stands for
-    correction = by_row(left_out * (ratios - 1)) / by_row(left_out).clip(1e-300)
-    return found.totals + np.log2(by_row(shares * ratios) + rest * (1 + correction))
+    # Horvitz and Thompson's estimate: a class drawn with a chance of 1/n speaks for n - 1 others.
+    rest += by_row(shares * (ratios - 1) * (1 / chances - 1))
+    return found.totals + np.log2(by_row(shares * ratios) + rest.clip(0))

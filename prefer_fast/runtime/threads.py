@@ -8,7 +8,8 @@ on one core and meet once. That takes 0.1 ms to start, so a short job tries torc
 import ctypes
 import os
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache, lru_cache
 from time import perf_counter
 from typing import TypeVar
@@ -126,7 +127,9 @@ def across_cores(
         except IndexError:
             return None
 
-    helpers = [_helpers().submit(on_one_core, drain) for _ in range(count - 1)]
+    helpers: list[Future[None]] = []
+    with suppress(RuntimeError):  # once the main thread has ended, Python starts no more work
+        helpers.extend(_helpers().submit(on_one_core, drain) for _ in range(count - 1))
     try:
         on_one_core(drain)
     finally:

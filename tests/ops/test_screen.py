@@ -125,6 +125,12 @@ def test_duplicates_below_the_best_that_hold_most_of_the_probability(unscreened_
     assert set(unscreened_rows) == {0}
 
 
+def test_a_few_sampled_classes_do_not_speak_for_thousands_of_empty_ones():
+    images, matrix = unit(200, 256), torch.zeros(9000, 256)
+    matrix[1:200:2] = 0.3 * unit(100, 256, seed=1)
+    assert_right(masked_topk(images, pack_weights(matrix)), exact_logits(images, matrix))
+
+
 @pytest.mark.parametrize("factor", [1e-20, 30.0, 1e4])
 @pytest.mark.parametrize("where", [(3000,), (slice(None), 7), (slice(None, None, 500), 7)])
 def test_weights_with_outliers(where, factor):
@@ -132,6 +138,13 @@ def test_weights_with_outliers(where, factor):
     matrix[where] *= factor
     answer = masked_topk(images, pack_weights(matrix), scale=10.0)
     assert_right(answer, exact_logits(images, matrix), scale=10.0)
+
+
+def test_tiny_classes_keep_their_order_beside_a_huge_one():
+    images, matrix = unit(1, 64), 1e-9 * unit(2000, 64, seed=1)
+    matrix[1] = images[0]
+    answer = masked_topk(images, pack_weights(matrix))
+    assert torch.equal(answer.indices, exact_logits(images, matrix).topk(5).indices)
 
 
 def test_rows_with_no_direction_spoil_no_others(unscreened_rows):

@@ -1,6 +1,7 @@
 """Sharing a CPU's work between threads, and leaving torch's own settings as they were."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -60,3 +61,10 @@ def test_a_long_topk_is_shared_by_classes_or_by_rows(monkeypatch, batch, classes
     monkeypatch.setattr(torch_scoring, "_SHORT_PRODUCT", 0)
     images, weights = unit(batch, 16), unit(classes, 16, seed=1)
     assert_topk(masked_topk(images, weights, backend="torch"), exact_logits(images, weights), 5)
+
+
+def test_the_caller_works_alone_once_python_is_shutting_down(monkeypatch):
+    pool = ThreadPoolExecutor()
+    pool.shutdown()
+    monkeypatch.setattr(threads, "_helpers", lambda: pool)
+    assert threads.across_cores(abs, [-1, -2, -3]) == [1, 2, 3]
