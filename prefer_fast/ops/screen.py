@@ -43,6 +43,7 @@ class Screen(NamedTuple):
     sizes: np.ndarray  # float32 [2, C]: each class's `lengths` and `errors`, as in `Rounded`
     # log2 of the variance of a class's error for a unit image: it is sampled in proportion.
     variances: np.ndarray  # float32 [C]
+    least_variance: float
     draws: np.ndarray  # float32 [C]: log2 of a uniform random number, less `variances`
 
 
@@ -80,5 +81,9 @@ def make_screen(weights: Weights, channels: int) -> Screen:
     slabs = [Slab(run, own, sizes[:, run].max(1)) for run, own in zip(runs, packed, strict=True)]
     with np.errstate(all="ignore"):
         variances = 2 * np.log2(np.hypot(USUAL_ERROR * sizes[0], sizes[1])) - math.log2(channels)
-    draws = np.log2(1 - np.random.default_rng(0).random(count, np.float32)) - variances
-    return Screen(centre, slabs, sizes, variances, draws)
+        least = (
+            float(np.quantile(variances, 0.99, method="higher")) - 3
+        )  # outliers aside, an eighth
+        variances = variances.clip(least)
+        draws = np.log2(1 - np.random.default_rng(0).random(count, np.float32)) - variances
+    return Screen(centre, slabs, sizes, variances, least, draws)

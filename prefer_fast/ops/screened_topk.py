@@ -33,6 +33,7 @@ LEAST_ROWS_A_THREAD = 32
 MOST_ENTRIES = 1 << 22  # that a scan holds, for all of a tile's images
 # At worst, the sample leaves this relative standard deviation in a probability.
 SAMPLING_ERROR = 0.002
+LEAST_SAMPLE = 16  # or a few classes that round badly would speak for all the others
 BITS = 1 / math.log(2)
 
 
@@ -93,7 +94,7 @@ def _topk(
     Threads share only the long steps: in short ones they would wait for Python's lock.
     """
     images = torch_scoring.rounded_for(images, weights[0].dtype)
-    query = _query(images, scale)
+    query = _query(images, screen, scale)
     found, chances = _narrow(_scan_all(query, screen, k, threads), query, screen, k)
     logits = _rescore(images, weights, scale, found, threads)
     common = scale * (images.numpy() * screen.centre.numpy()).sum(1, dtype=float)
@@ -111,13 +112,14 @@ def _topk(
     return answer
 
 
-def _query(images: Tensor, scale: float) -> Query:
+def _query(images: Tensor, screen: Screen, scale: float) -> Query:
     levels, scales, *sizes = rounded(images)
     lengths, errors = (scale * BITS * size.numpy().astype(float) for size in sizes)
     # Cauchy-Schwarz, on x·w - x̂·ŵ = (x - x̂)·ŵ + x·(w - ŵ).
     factors = np.array([errors, lengths + errors])
     # A class's chance is its probability, times its error's variance over the variance allowed.
     efforts = 2 * np.log2(np.maximum(errors / USUAL_ERROR, lengths) / (BITS * SAMPLING_ERROR))
+    efforts = efforts.clip(math.log2(LEAST_SAMPLE) - screen.least_variance)
     return Query(onednn.unsigned(levels), scales[:, None] * (scale * BITS), factors, efforts)
 
 
@@ -228,6 +230,6 @@ def _totals(found: Shortlist, chances: ndarray, exact: ndarray, classes: int) ->
     ratios = np.exp2(exact - found.estimates)
     # The cap keeps the subtraction's rounding from counting where estimates are far too high.
     rest = np.clip(1 - by_row(shares), 0, classes * np.exp2(found.floors - found.totals))
-    # Horvitz and Thompson's estimate: a class drawn with a chance of 1/n speaks for n - 1 others.
-    rest += by_row(shares * (ratios - 1) * (1 / chances - 1))
-    return found.totals + np.log2(by_row(shares * ratios) + rest.clip(0))
+    left_out = shares * (1 / chances - 1)  # what each sampled class stands for
+    correction = by_row(left_out * (ratios - 1)) / by_row(left_out).clip(1e-300)
+    return found.totals + np.log2(by_row(shares * ratios) + rest * (1 + correction))

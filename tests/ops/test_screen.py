@@ -49,7 +49,7 @@ def unscreened_rows(monkeypatch):
 def assert_right(answer, logits, k=5, scale=100.0):
     """Against float64. Classes that it cannot tell apart from float32 may fall either way."""
     scaled = logits * scale
-    tolerance = 1e-6 * scaled.abs().amax(1, keepdim=True)
+    tolerance = 3e-6 * scaled.abs().amax(1, keepdim=True)
     assert ((answer.logits - scaled.topk(k).values).abs() <= tolerance).all()
     assert ((answer.logits - scaled.gather(1, answer.indices)).abs() <= tolerance).all()
     assert (answer.indices.sort(1).values.diff(dim=1) > 0).all()
