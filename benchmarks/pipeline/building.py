@@ -94,11 +94,11 @@ def with_sentences(bench: Bench) -> None:
 
 
 def over_float32(bench: Bench) -> None:
-    """Every 32nd class of ImageNet-21k: a build's time is in proportion to its labels."""
+    """Every 48th class of ImageNet-21k: a build's time is in proportion to its labels."""
     if bench.data is None or bench.encoder.text_dtype == torch.float32:
         bench.report("build over float32", not_measured="(needs --data and another --precision)")
         return
-    labels = (bench.data / "labels/imagenet21k_lemmas.txt").read_text().splitlines()[::32]
+    labels = (bench.data / "labels/imagenet21k_lemmas.txt").read_text().splitlines()[::48]
     build = partial(Classifier.build, bench.label_file(labels), progress=False)
     encoders = {"ours": _cold_encoder(bench), "float32": _cold_encoder(bench, "float32")}
     seconds = bench.race({name: partial(build, own) for name, own in encoders.items()}, rounds=3)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from prefer_fast.errors import PreferError
 from prefer_fast.images import load_image
+from prefer_fast.runtime.threads import lightly
 
 # The least that keeps RN50's mean cosine to the full decode above 0.9995 on large photographs.
 _DECODED_OVER_USED = 4
@@ -37,8 +38,9 @@ class Preprocessor:
         self.height, self.width = np.broadcast_to(config.size, 2).tolist()
         self.least_side = None if exact else _DECODED_OVER_USED * max(self.height, self.width)
         self.device = device
+        # For a whole row of pixels, as a CPU is slow over a last dimension of three.
         self.mean, self.std = (
-            torch.tensor(values, dtype=torch.float32, device=device) * 255
+            torch.tensor(values, dtype=torch.float32, device=device).expand(self.width, 3) * 255
             for values in (normalise.mean, normalise.std)
         )
 
@@ -60,4 +62,7 @@ class Preprocessor:
         staged = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=pinned)
         np.stack(crops, out=staged.numpy())
         pixels = staged.to(self.device, non_blocking=True)
-        return (pixels - self.mean).div_(self.std).permute(0, 3, 1, 2)
+        return lightly(self._normalise, pixels).permute(0, 3, 1, 2)
+
+    def _normalise(self, pixels: Tensor) -> Tensor:
+        return pixels.float().sub_(self.mean).div_(self.std)
