@@ -6,15 +6,18 @@ from typing import Any
 
 import open_clip
 import torch
-import torch.nn.functional as nnf
 from open_clip.modified_resnet import ModifiedResNet
 from open_clip.transformer import VisionTransformer
 from torch import Tensor, nn
 
-from prefer_fast.encoders.blocks import Linear, Norm, PooledTransformer
-from prefer_fast.encoders.precision import INPUT_DTYPE, autocast_to
+from prefer_fast.encoders.attention import attention, is_by_products
+from prefer_fast.encoders.blocks import Linear, Norm
+from prefer_fast.encoders.precision import INPUT_DTYPE, autocast_to, without_int8
 from prefer_fast.encoders.resnet import FoldedResNet
-from prefer_fast.ops import onednn
+from prefer_fast.encoders.transformer import PooledTransformer
+from prefer_fast.runtime.threads import across_cores, usable_threads
+
+Tower = Callable[[Tensor], Tensor]
 
 
 class ClassTokenViT:
@@ -22,14 +25,12 @@ class ClassTokenViT:
 
     def __init__(self, visual: Any, device: torch.device, dtype: torch.dtype) -> None:
         # float16 is chosen to be close to float32, and rounding every sum would triple its error.
-        residual_dtype = torch.float32 if dtype == torch.float16 else dtype
+        residual_dtype = torch.float32 if dtype in (torch.float16, torch.int8) else dtype
         self.patch = visual.patch_size
         self.embed = Linear(visual.conv1.weight.flatten(1), None, device, INPUT_DTYPE)
         self.class_token = visual.class_embedding.to(device, INPUT_DTYPE)
         self.positions = visual.positional_embedding.to(device, INPUT_DTYPE)
         self.norm = Norm(visual.ln_pre, device, INPUT_DTYPE, residual_dtype)
-        by_products = dtype == torch.bfloat16 and onednn.serves(device, dtype)
-        self.attend = _attend_by_products if by_products else _attend
         self.transformer = PooledTransformer(
             visual.transformer, visual.ln_post, visual.proj, device, dtype, residual_dtype
         )
@@ -52,23 +53,20 @@ class ClassTokenViT:
         x = torch.cat([self.class_token.expand(images, 1, -1), x], 1) + self.positions
         class_rows = torch.arange(images, device=x.device) * x.shape[1]
         x = self.norm(x.flatten(0, 1))
-        return self.transformer(x, partial(self.attend, images), class_rows)
+        return self.transformer(x, partial(_attend, images), class_rows)
 
 
-def _attend(images: int, qkv: Tensor) -> Tensor:
-    queries, keys, values = qkv.unflatten(0, (images, -1)).permute(2, 0, 3, 1, 4)
-    attended = nnf.scaled_dot_product_attention(queries, keys, values)
-    return attended.transpose(1, 2).reshape(len(qkv), -1)
-
-
-def _attend_by_products(images: int, qkv: Tensor) -> Tensor:
-    """In bfloat16 on a CPU, twice as fast as torch's fused attention."""
-    attended = qkv.new_empty(images, len(qkv) // images, *qkv.shape[2:])
-    for out, tokens in zip(attended, qkv.unflatten(0, (images, -1)), strict=True):
-        queries, keys, values = tokens.permute(1, 2, 0, 3).contiguous()
-        weights = (queries.mul_(queries.shape[-1] ** -0.5) @ keys.mT).softmax(-1)
-        out.copy_((weights @ values).transpose(0, 1))
-    return attended.view(len(qkv), -1)
+def _attend(images: int, qkv: Tensor, pooled: bool) -> Tensor:
+    """An `Attend` within each image, whose class token is pooled."""
+    tokens = qkv.unflatten(0, (images, -1)).permute(0, 2, 3, 1, 4)
+    attended = []
+    # One image's scores stay in the cache.
+    for part in tokens.split(1 if is_by_products(qkv) else images):
+        queries, keys, values = part.unbind(1)
+        attended.append(
+            attention(queries[:, :, :1] if pooled else queries, keys, values).transpose(1, 2)
+        )
+    return (torch.cat(attended) if attended[1:] else attended[0]).flatten(2).flatten(0, 1)
 
 
 def _without_autocast(layer: nn.Module, pixels: Tensor) -> Tensor:
@@ -76,12 +74,25 @@ def _without_autocast(layer: nn.Module, pixels: Tensor) -> Tensor:
         return type(layer).forward(layer, pixels)
 
 
-def image_tower(model: Any, device: torch.device, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-    if type(model) in (open_clip.CLIP, open_clip.CustomTextCLIP):
-        if ClassTokenViT.fits(model.visual):
-            return ClassTokenViT(model.visual, device, dtype)
-        if type(model.visual) is ModifiedResNet and type(model.visual.bn1) is nn.BatchNorm2d:
-            return FoldedResNet(model.visual, device, dtype)
+def _by_cores(tower: Tower, pixels: Tensor) -> Tensor:
+    """Each core takes images of its own, where they divide evenly. None then waits for another."""
+    threads = usable_threads()
+    if not pixels.is_cpu or len(pixels) % threads:
+        return tower(pixels)
+    return torch.cat(across_cores(tower, pixels.tensor_split(threads)))
+
+
+def image_tower(model: Any, device: torch.device, dtype: torch.dtype) -> Tower:
+    familiar = type(model) in (open_clip.CLIP, open_clip.CustomTextCLIP)
+    if familiar and ClassTokenViT.fits(model.visual):
+        return partial(_by_cores, ClassTokenViT(model.visual, device, dtype))
+    dtype = without_int8(dtype, "image")
+    if (
+        familiar
+        and type(model.visual) is ModifiedResNet
+        and type(model.visual.bn1) is nn.BatchNorm2d
+    ):
+        return partial(_by_cores, FoldedResNet(model.visual, device, dtype))
     model.to(device)
     input_layer = next((m for m in model.visual.modules() if isinstance(m, nn.Conv2d)), None)
     if input_layer is not None:
