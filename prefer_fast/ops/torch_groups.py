@@ -1,14 +1,24 @@
 """The PyTorch back end of sums by group. It mirrors `prefer_kernels.groups`."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from prefer_fast.ops import torch_scoring
-from prefer_fast.ops.chunks import chunk_elements, row_chunks, spans
+from prefer_fast.ops.chunks import CPU_ELEMENTS, GPU_ELEMENTS, spans
 from prefer_fast.ops.ranking import topk_of_logits
-from prefer_fast.ops.torch_scoring import Weights
+from prefer_fast.ops.torch_scoring import Weights, scaled_logits, some_classes
+from prefer_fast.runtime.threads import across_cores
 
 _LOGITS_HELD = 1 << 25
+
+
+def _in_pieces(work: Callable[[slice], None], like: Tensor, count: int, elements_each: int) -> None:
+    """On a CPU each core takes whole pieces, small enough for its cache."""
+    elements = 2 * CPU_ELEMENTS if like.is_cpu else GPU_ELEMENTS
+    pieces = list(spans(count, max(1, elements // elements_each)))
+    across_cores(work, pieces, None if like.is_cpu else 1)
 
 
 def cell_logits(
@@ -19,63 +29,63 @@ def cell_logits(
     centre: Tensor | None,
     bias: float,
 ) -> tuple[Tensor, Tensor]:
-    common: Tensor | float = bias
+    common = images.new_full((len(images),), bias, dtype=torch.float32)
     if centre is not None:
-        lengths = torch.linalg.vector_norm(images, dim=1, keepdim=True, dtype=torch.float64)
-        images = images.float() * lengths.reciprocal().float()
-        common = (images * centre).sum(1, keepdim=True) * scale + bias
+        images, common = torch_scoring._unit_and_common(images, centre, scale, bias)
     (batch, channels), (cells, cell) = images.shape, slots.shape
     classes = torch_scoring.count_classes(weights)
-    sums = images.new_empty((batch, cells), dtype=torch.float32)
+    sums = common.new_empty((batch, cells))
     peaks = torch.empty_like(sums)
     # A short batch's logits are far fewer than the weights, and so cheaper to put in order.
-    is_short = batch * classes <= _LOGITS_HELD
-    held = torch_scoring.scaled_logits(images, weights, 1.0) if is_short else None
-    elements = chunk_elements(images.device, roomy=not is_short)
-    for some in spans(
-        cells, max(1, elements // cell // (batch if is_short else max(batch, channels)))
-    ):
+    held = common.new_empty((classes, batch)) if batch * classes <= _LOGITS_HELD else None
+
+    def hold(some: slice) -> None:
+        assert held is not None
+        held[some] = scaled_logits(images, some_classes(weights, some), 1.0).T
+
+    def reduce(some: slice) -> None:
         # With a cell's classes far apart, reducing it is an element-wise operation.
         columns = slots[some].T.flatten()
-        spare = torch.zeros_like(columns, dtype=torch.float32)
-        spare.masked_fill_(columns == classes, -torch.inf)
+        spare = _minus_infinity_where(columns == classes)
         columns = columns.clamp(max=classes - 1).long()
         if held is None:
-            logits = torch_scoring.scaled_logits(images, _gather(weights, columns), 1.0)
+            logits = scaled_logits(images, some_classes(weights, columns), 1.0)
         else:
-            logits = held.gather(1, columns.expand(batch, -1))
+            logits = held.index_select(0, columns).T
         logits = torch.add(spare, logits, alpha=scale, out=logits).unflatten(1, (cell, -1))
-        peaks[:, some] = peak = logits.amax(1)
+        peak = logits.amax(1)
         # Lower exponents would give denormal numbers, which a CPU is very slow at.
-        sums[:, some] = logits.sub_(peak[:, None]).clamp_(min=-80).exp_().sum(1).log_()
-    peaks += common
-    return sums.add_(peaks), peaks
+        totals = logits.sub_(peak[:, None]).clamp_(min=-80).exp_().sum(1)
+        peaks[:, some] = peak.add_(common[:, None])
+        sums[:, some] = totals.log_().add_(peak)
+
+    if held is not None:
+        _in_pieces(hold, images, classes, max(batch, 32))
+    _in_pieces(reduce, images, cells, cell * max(batch, channels if held is None else 8))
+    return sums, peaks
 
 
-def _gather(weights: Weights, classes: Tensor) -> Weights:
-    values, indices, scales, _ = weights
-    return (
-        values.index_select(0 if indices is None else 1, classes),
-        None if indices is None else indices.index_select(1, classes),
-        None if scales is None else scales.index_select(0, classes),
-        None,
-    )
+def _minus_infinity_where(mask: Tensor) -> Tensor:
+    return torch.zeros_like(mask, dtype=torch.float32).masked_fill_(mask, -torch.inf)
 
 
 def join_cells(sums: Tensor, peaks: Tensor, bounds: Tensor, fan: int) -> tuple[Tensor, Tensor]:
+    if bounds.is_cpu:
+        fan = max(1, int(bounds.diff().max()))
     cells = bounds[:-1] + torch.arange(fan, device=bounds.device)[:, None]
-    spare = torch.zeros_like(cells, dtype=torch.float32)
-    spare.masked_fill_(cells >= bounds[1:], -torch.inf)
+    spare = _minus_infinity_where(cells >= bounds[1:])
     cells = cells.clamp(max=sums.shape[1] - 1).flatten()
-
-    def runs_of(values: Tensor) -> Tensor:
-        return values.index_select(1, cells).unflatten(1, spare.shape).add_(spare)
-
     joined_sums = sums.new_empty((len(sums), len(bounds) - 1))
     joined_peaks = torch.empty_like(joined_sums)
-    for rows in row_chunks(len(sums), len(cells), sums.device):
+
+    def runs_of(values: Tensor) -> Tensor:
+        return values.gather(1, cells.expand(len(values), -1)).unflatten(1, spare.shape).add_(spare)
+
+    def join(rows: slice) -> None:
         joined_sums[rows] = runs_of(sums[rows]).logsumexp(1)
         joined_peaks[rows] = runs_of(peaks[rows]).amax(1)
+
+    _in_pieces(join, sums, len(sums), 4 * len(cells))
     return joined_sums, joined_peaks
 
 

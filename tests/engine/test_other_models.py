@@ -93,7 +93,7 @@ def test_openais_weights_in_transformers_format(tokenizer, tmp_path):
     processor = transformers.CLIPProcessor(transformers.CLIPImageProcessor(), tokenizer)
     encoder = pf.Encoder(model, processor=processor, precision="float32")
     assert_matches_transformers(encoder, model, processor)
-    assert (type(encoder.text), type(encoder._vision[1])) == (TreeTextTower, ClassTokenViT)
+    assert (type(encoder.text), type(encoder._vision[1].args[0])) == (TreeTextTower, ClassTokenViT)
     assert encoder.full_identity.difference(original.full_identity) is None
 
 
