@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from prefer_fast.encoders.blocks import Attend, Linear, mlp_of
 from prefer_fast.ops import int8, onednn
 from prefer_fast.ops.chunks import row_chunks
-from prefer_fast.runtime.threads import across_cores
+from prefer_fast.runtime.threads import across_cores, on_one_core
 
 _CPU = torch.device("cpu")
 _NORMED_STEP = 1 / 32  # which clips at four standard deviations
@@ -26,11 +26,9 @@ _ROUNDED_ZERO = onednn.INT8_ZERO + 0.5  # with this added, truncation rounds to 
 @cache
 def _rotation(width: int) -> Tensor:
     """An orthogonal matrix that keeps constant rows constant, so it commutes with a layer norm."""
-    draws = torch.from_numpy(
-        np.random.default_rng(0).standard_normal((2, width, width), np.float32)
-    )
+    draws = np.random.default_rng(0).standard_normal((2, width, width), np.float32)
     draws[:, :, 0] = 1
-    first, second = torch.linalg.qr(draws).Q
+    first, second = on_one_core(torch.linalg.qr, torch.from_numpy(draws)).Q  # for the same bits
     return onednn.linear(first.contiguous(), second.contiguous())
 
 

@@ -63,9 +63,8 @@ def _attend(images: int, qkv: Tensor, pooled: bool) -> Tensor:
     # One image's scores stay in the cache.
     for part in tokens.split(1 if is_by_products(qkv) else images):
         queries, keys, values = part.unbind(1)
-        attended.append(
-            attention(queries[:, :, :1] if pooled else queries, keys, values).transpose(1, 2)
-        )
+        queries = queries[:, :, :1] if pooled else queries
+        attended.append(attention(queries, keys, values).transpose(1, 2))
     return (torch.cat(attended) if attended[1:] else attended[0]).flatten(2).flatten(0, 1)
 
 
