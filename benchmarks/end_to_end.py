@@ -13,7 +13,7 @@ import open_clip
 import torch
 from safetensors.torch import save_file
 
-from benchmarks.pipeline import building, classifying, fidelity
+from benchmarks.pipeline import building, classifying, fidelity, routes
 from benchmarks.pipeline.bench import Bench
 from prefer_fast import Encoder, choices
 from prefer_fast.encoders.naming import exact_name
@@ -28,6 +28,10 @@ CASES: dict[str, Callable[[Bench], None]] = {
     "classify": partial(classifying.images, sets=[(5, (500, 375)), (400, (500, 375))]),
     "large-jpegs": partial(classifying.images, sets=[(50, (4032, 3024))]),
     "openvino": classifying.beside_openvino,
+    "routes": routes.routes,
+    "shard-memory": routes.shard_memory,
+    "own-embeddings": routes.own_embeddings,
+    "transformers": routes.transformers_clip,
     "image-fidelity": fidelity.of_images,
     "text-fidelity": fidelity.of_text,
     "growth": building.growth,

@@ -16,7 +16,7 @@ from prefer_fast import Classifier, Vocabulary
 from prefer_fast.encoders.vision import image_tower
 
 
-def _jpegs(bench: Bench, count: int, size: tuple[int, int]) -> Path:
+def jpegs(bench: Bench, count: int, size: tuple[int, int]) -> Path:
     """A folder of different JPEGs, as detailed as photographs: smooth colours under fine grain."""
     folder = bench.scratch / f"{count}-{size[0]}"
     folder.mkdir()
@@ -54,7 +54,7 @@ def images(bench: Bench, sets: list[tuple[int, tuple[int, int]]]) -> None:
 
     for count, size in sets:
         count *= 16 if bench.on_gpu and count >= 10 else 1
-        folder = _jpegs(bench, count, size)
+        folder = jpegs(bench, count, size)
         paths, work = sorted(folder.iterdir()), f"{count:,} JPEGs of {size[0]}×{size[1]}"
         seconds = {}
         for name, loop in loops.items():
@@ -74,7 +74,7 @@ def beside_openvino(bench: Bench) -> None:
     if not openvino_tower.runs_on(bench.encoder.device):
         bench.report("beside OpenVINO", not_measured="(needs a CPU, openvino and nncf)")
         return
-    paths = sorted(_jpegs(bench, 32, (500, 375)).iterdir())
+    paths = sorted(jpegs(bench, 32, (500, 375)).iterdir())
     model, preprocess = baselines.load(bench.model, bench.encoder.device)
     pixels, dtype = baselines.pixels_of(paths, preprocess), bench.encoder.image_dtype
     tower = image_tower(model.requires_grad_(False), bench.encoder.device, dtype)
@@ -101,7 +101,7 @@ def beside_openvino(bench: Bench) -> None:
 def one_picture(bench: Bench) -> None:
     saved = bench.scratch / "classifier"
     Classifier.build(imagenet_names(345), bench.encoder, progress=False).save(saved)
-    command = "classify", _jpegs(bench, 1, (500, 375)), "--classifier", saved, *bench.settings
+    command = "classify", jpegs(bench, 1, (500, 375)), "--classifier", saved, *bench.settings
     seconds = bench.module("prefer_fast", *command, rounds=5)
     bench.report("prefer-fast classify, one picture, with start-up", seconds=seconds)
 

@@ -23,6 +23,7 @@ from prefer_fast.classifier.prediction import Prediction
 from prefer_fast.encoders import Encoder, ModelIdentity, ModelSource, as_encoder, device_for
 from prefer_fast.encoders.class_prompts import ClassPrompts, Prompts, Templates
 from prefer_fast.encoders.embedding_files import as_embeddings
+from prefer_fast.encoders.quick_start import QuickEncoder
 from prefer_fast.errors import PreferError
 from prefer_fast.images import Images, stream_images
 from prefer_fast.images.decode import ImageSource, name_of
@@ -222,6 +223,9 @@ class Classifier:
         if self._source is None:
             lack = "'s model has no name" if self.model.is_known else " was made from embeddings"
             raise PreferError(f"this classifier{lack}; load it with model= or --model")
+        is_as_saved = isinstance(self._source, str) and self._source == self.model.name
+        if is_as_saved and (quick := QuickEncoder.find(self.model, self.device, self.precision)):
+            return quick
         encoder = as_encoder(self._source, self.device, self.precision)
         self._check_model(encoder.image_identity)
         return encoder

@@ -11,8 +11,7 @@ from prefer_fast.encoders.class_prompts import ClassPrompts, EmbeddedChunk, Grou
 from prefer_fast.errors import PreferError
 from prefer_fast.labels import Vocabulary
 from prefer_fast.labels.vocabulary import quote
-from prefer_fast.ops.inputs import Array, as_floats, as_tensor, check_extent
-from prefer_fast.ops.scoring import _checked_scale as as_scale
+from prefer_fast.ops.inputs import Array, as_floats, as_scale, as_tensor, check_extent
 from prefer_fast.runtime.tensor_file import checksum
 
 

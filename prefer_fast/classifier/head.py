@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from prefer_fast import ops
 from prefer_fast.choices import Backend
 from prefer_fast.errors import PreferError
 from prefer_fast.ops.copies import forget_copy
+from prefer_fast.ops.group_scoring import group_logits
+from prefer_fast.ops.grouping import Groups
 from prefer_fast.ops.layouts import dense_values, prefers_dense
 from prefer_fast.ops.scoring import cosine_topk
-from prefer_fast.runtime.distributed import World
 
 
 class Head(nn.Module):
@@ -66,35 +66,26 @@ class Head(nn.Module):
             self._renew_copies()
         return self
 
-    def forward(self, embeddings: Tensor, k: int = 5) -> ops.TopK:
-        """Embeddings [B, F] of any length -> the k best classes of each. Zero rows give NaN."""
+    def _weights_for(self, embeddings: Tensor) -> ops.PackedWeights:
         if embeddings.ndim != 2 or embeddings.shape[1] != self.shape[1]:
             raise PreferError(
                 f"the embeddings have shape {list(embeddings.shape)}, but this classifier takes "
                 f"[B, {self.shape[1]}]; were they made by another model?"
             )
-        buffers: Any = self._buffers
-        weights, dense, centre = self._stored(), buffers["dense_values"], buffers["centre"]
+        weights, dense = self._stored(), self._buffers["dense_values"]
         if dense is not None and prefers_dense(embeddings.shape[0]):
-            weights = ops.PackedWeights(dense, None, weights.scales, self.shape)
-        return cosine_topk(embeddings, weights, centre, k, self.scale, self.bias, self.backend)
-
-
-class SplitHead(nn.Module):
-    """One rank's run of a head's classes. Every rank must call it with the same embeddings."""
-
-    def __init__(self, head_of: Callable[[slice], Head], classes: int, world: World) -> None:
-        super().__init__()
-        if classes < world.size:
-            raise PreferError(f"{classes} classes cannot be split across {world.size} ranks")
-        self.first, end = (classes * rank // world.size for rank in (world.rank, world.rank + 1))
-        self.own, self.world = head_of(slice(self.first, end)), world
+            return ops.PackedWeights(dense, None, weights.scales, self.shape)
+        return weights
 
     def forward(self, embeddings: Tensor, k: int = 5) -> ops.TopK:
-        """As `Head`, over all ranks' classes. The result is on the CPU."""
-        own = self.own(embeddings, k)
-        own = own._replace(indices=own.indices + self.first)
-        merged = ops.merge_topk(self.world.gather(ops.TopK(*(part.cpu() for part in own))), k)
-        if self.own.bias is None:
-            return merged
-        return merged._replace(probabilities=torch.sigmoid(merged.logits))
+        """Embeddings [B, F] of any length -> the k best classes of each. Zero rows give NaN."""
+        buffers: Any = self._buffers
+        weights, centre = self._weights_for(embeddings), buffers["centre"]
+        return cosine_topk(embeddings, weights, centre, k, self.scale, self.bias, self.backend)
+
+    def group_logits(self, embeddings: Tensor, groups: Groups) -> tuple[Tensor, Tensor]:
+        """Every group's log-sum-exp, and its best class's logit: two [B, G]."""
+        weights, centre = self._weights_for(embeddings), self._buffers["centre"]
+        return group_logits(
+            embeddings, weights, groups, self.scale, centre, self.bias, self.backend
+        )

@@ -1,13 +1,11 @@
 """Heads that answer with a taxonomy's nodes: those of one level, or the deepest sure one."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from prefer_fast.classifier.head import Head
 from prefer_fast.labels.taxonomy import Taxonomy
-from prefer_fast.ops.group_scoring import GroupTopK, group_logits, in_runs, rank_groups
+from prefer_fast.ops.group_scoring import GroupTopK, in_runs, rank_groups
 from prefer_fast.ops.grouping import Groups, group_classes
 from prefer_fast.runtime.distributed import World
 
@@ -27,14 +25,10 @@ class LevelHead(nn.Module):
             self.register_buffer(f"bounds_{number}", bounds)
 
     def group_logits(self, embeddings: Tensor) -> tuple[Tensor, Tensor]:
-        """Every group's log-sum-exp, and its best class's logit: two [B, G]."""
-        head: Any = self.head
-        if embeddings.ndim != 2 or embeddings.shape[1] != head.shape[1]:
-            head(embeddings)  # which refuses them
+        """As `Head.group_logits`, over all ranks' classes."""
         bounds = [getattr(self, f"bounds_{number}") for number in range(self.passes)]
-        groups = Groups(self.get_buffer("slots"), bounds, head.shape[0])
-        settings = head.scale, head.centre, head.bias, head.backend
-        own = group_logits(embeddings, head._stored(), groups, *settings)
+        groups = Groups(self.get_buffer("slots"), bounds, self.head.shape[0])
+        own = self.head.group_logits(embeddings, groups)
         if self.world.size == 1:
             return own
         sums, peaks = torch.stack(self.world.collect(torch.stack(own).cpu()), 1).to(own[0].device)

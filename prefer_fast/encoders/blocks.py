@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as nnf
-from open_clip.transformer import QuickGELU
 from torch import Tensor, nn
 
 from prefer_fast.ops import onednn
@@ -65,7 +64,7 @@ class Norm:
 def mlp_of(block: Any) -> tuple[Affine, onednn.Activation, Affine]:
     """Two layers, with an activation between them that oneDNN can fuse."""
     up, down = block.mlp.c_fc, block.mlp.c_proj
-    if not isinstance(block.mlp.gelu, QuickGELU):
+    if isinstance(block.mlp.gelu, nn.GELU):
         return (up.weight, up.bias), "gelu", (down.weight, down.bias)
     # QuickGELU(x) = swish(slope * x) / slope: one pass instead of three.
     slope = _QUICK_GELU_SLOPE

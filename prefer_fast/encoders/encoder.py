@@ -14,7 +14,7 @@ import torch.nn.functional as nnf
 from torch import Tensor
 
 from prefer_fast.choices import DEFAULT_MODEL, Precision, check_choice
-from prefer_fast.encoders.identity import ModelIdentity, TowerIdentity
+from prefer_fast.encoders.identity import ModelIdentity, Recipe, TowerIdentity
 from prefer_fast.encoders.precision import own_precision, tower_dtypes
 from prefer_fast.errors import PreferError
 from prefer_fast.images import Images, stream_images
@@ -26,7 +26,7 @@ from prefer_fast.runtime.prefetch import prefetch
 from prefer_fast.runtime.tensor_file import checksum
 
 if TYPE_CHECKING:
-    from transformers import ProcessorMixin
+    from transformers import BaseImageProcessor, ProcessorMixin
 
     from prefer_fast.encoders.pixels import Preprocessor
     from prefer_fast.encoders.text import TextTower
@@ -59,7 +59,7 @@ class Encoder:
         model: PathLike | torch.nn.Module = DEFAULT_MODEL,
         *,
         tokenizer: Callable[[list[str]], Tensor] | None = None,
-        processor: "ProcessorMixin | None" = None,
+        processor: "ProcessorMixin | BaseImageProcessor | None" = None,
         device: DeviceLike = None,
         precision: Precision = "auto",
     ) -> None:
@@ -110,7 +110,18 @@ class Encoder:
         if self._geometry and not self._geometry.is_usual:
             preprocessing["geometry"] = repr(self._geometry)
         image = TowerIdentity.of_images(self._model, preprocessing)
-        return replace(self.identity, image=image)
+        return replace(self.identity, image=image, recipe=self._recipe(preprocessing))
+
+    def _recipe(self, preprocessing: dict[str, Any]) -> Recipe | None:
+        from prefer_fast.encoders.naming import repository_of
+        from prefer_fast.encoders.vision import ClassTokenViT
+
+        repository = self.name and not self._geometry and repository_of(self.name)
+        if not repository or not ClassTokenViT.fits(self._model):
+            return None
+        block = self._model.visual.transformer.resblocks[0]
+        is_quick = not isinstance(block.mlp.gelu, torch.nn.GELU)
+        return Recipe(repository, block.attn.num_heads, block.ln_1.eps, is_quick, preprocessing)
 
     @property
     def _geometry(self) -> Any:
@@ -161,14 +172,12 @@ class Encoder:
 
     @cached_property
     def _vision(self) -> tuple["Preprocessor", Callable[[Tensor], Tensor]]:
-        from prefer_fast.encoders.pixels import Preprocessor
+        from prefer_fast.encoders.pixels import Preprocessor, preprocessing_of
         from prefer_fast.encoders.vision import image_tower
 
         tower = image_tower(self._model, self.device, self.image_dtype)
-        preprocessor = Preprocessor(self._model, self.device, exact=self.precision == "float32")
-        if self._geometry:
-            preprocessor.geometry = [self._geometry]
-        return preprocessor, tower
+        settings, exact = preprocessing_of(self._model), self.precision == "float32"
+        return Preprocessor(settings, self._geometry, self.device, exact), tower
 
     def embed_texts(self, texts: str | Iterable[str]) -> Tensor:
         """Unit embeddings, float32 [N, F]. A lone string is one text."""

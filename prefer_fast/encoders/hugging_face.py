@@ -7,7 +7,6 @@ weights under an open_clip name. Any other runs its own modules.
 import logging
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ import transformers
 from PIL import Image
 from torch import Tensor, nn
 
+from prefer_fast.encoders.geometry import Geometry
 from prefer_fast.encoders.loading import SkipRandomInit
 from prefer_fast.errors import PreferError, first_line
 
@@ -206,30 +206,6 @@ class Tokenizer:
         )["input_ids"]
 
 
-@dataclass(frozen=True)
-class Geometry:
-    """An image processor's resize and centre crop, which rounds otherwise than torchvision's."""
-
-    shortest_edge: int | None
-    size: tuple[int, int]  # width and height, where there is no shortest edge
-    resample: int
-    side: int
-
-    @property
-    def is_usual(self) -> bool:
-        """Whether open_clip's own settings describe it."""
-        fits = self.shortest_edge == self.side or self.size == (self.side, self.side)
-        return fits and self.resample in (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC)
-
-    def __call__(self, image: Image.Image) -> Image.Image:
-        width, height = self.size
-        if self.shortest_edge:
-            width, height = (self.shortest_edge * side // min(image.size) for side in image.size)
-        left, top = (width - self.side) // 2, (height - self.side) // 2
-        resized = image.resize((width, height), self.resample)
-        return resized.crop((left, top, left + self.side, top + self.side))
-
-
 def _preprocessing(processor: Any, config: Any) -> tuple[dict[str, Any], Geometry]:
     side, size = config.vision_config.image_size, processor.size
     geometry = Geometry(
@@ -237,6 +213,7 @@ def _preprocessing(processor: Any, config: Any) -> tuple[dict[str, Any], Geometr
         (size.get("width") or 0, size.get("height") or 0),
         int(processor.resample),
         side,
+        rounds_down=True,
     )
     crops = getattr(processor, "do_center_crop", False)
     result = (

@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -44,12 +44,26 @@ class TowerIdentity:
         tokens = tokenizer([_TOKENIZER_PROBE]).tolist()
         return cls(_hashes(tensors), _activations(tower), content_hash(tokens))
 
+    def has_weights(self, tensors: dict[str, Tensor]) -> bool:
+        return _hash(tensors, _HALVES[0]) == self.weights[0]
+
     def difference(self, other: "TowerIdentity", inputs: str) -> str | None:
         if not any(map(str.__eq__, self.weights, other.weights)):
             return "weights"
         if self.activations != other.activations:
             return "activation"
         return inputs if self.inputs != other.inputs else None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a plain ViT needs beside its published checkpoint."""
+
+    repository: str
+    heads: int
+    eps: float
+    quick_gelu: bool
+    preprocessing: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -68,6 +82,7 @@ class ModelIdentity:
     image: TowerIdentity | None = None
     text: TowerIdentity | None = None
     probes: list[list[float]] | None = None  # a caller's own encoder on a picture, then on a text
+    recipe: Recipe | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def of(cls, model: Any, name: str | None, channels: int) -> "ModelIdentity":
@@ -84,10 +99,12 @@ class ModelIdentity:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "ModelIdentity":
-        towers: dict[str, Any] = {
+        parts: dict[str, Any] = {
             n: TowerIdentity(**fields[n]) for n in ("image", "text") if fields.get(n)
         }
-        return cls(**fields | towers)
+        if fields.get("recipe"):
+            parts["recipe"] = Recipe(**fields["recipe"])
+        return cls(**fields | parts)
 
     @property
     def is_known(self) -> bool:
@@ -122,12 +139,13 @@ class ModelIdentity:
 
 
 def _hashes(tensors: dict[str, Tensor]) -> list[str]:
+    return [_hash(tensors, dtype) for dtype in _HALVES]
+
+
+def _hash(tensors: dict[str, Tensor], dtype: torch.dtype) -> str:
     """One tensor at a time, so that no second copy of the tower is held."""
     floats = sorted(name for name, tensor in tensors.items() if tensor.is_floating_point())
-    return [
-        content_hash([checksum({name: tensors[name].to("cpu", dtype)}, "") for name in floats])
-        for dtype in _HALVES
-    ]
+    return content_hash([checksum({name: tensors[name].to("cpu", dtype)}, "") for name in floats])
 
 
 def _activations(tower: nn.Module) -> list[float]:

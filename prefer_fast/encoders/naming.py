@@ -64,6 +64,14 @@ def exact_name(model: PathLike) -> str:
     raise PreferError(f"unknown model {name!r}, and no folder of that name; {hint}")
 
 
+def repository_of(name: str) -> str | None:
+    """Where the hub has the weights behind an exact name."""
+    if name.startswith((HUB, FOLDER)):
+        return name.removeprefix(HUB) if name.startswith(HUB) else None
+    architecture, _, tag = name.partition("/")
+    return open_clip.get_pretrained_cfg(architecture, tag).get("hf_hub", "").rstrip("/") or None
+
+
 def _tags() -> set[str]:
     return {tag for _, tag in open_clip.list_pretrained()}
 

@@ -14,8 +14,7 @@ from prefer_fast.encoders.encoder import Encoder
 from prefer_fast.encoders.identity import ModelIdentity
 from prefer_fast.errors import PreferError
 from prefer_fast.images import load_image
-from prefer_fast.ops.inputs import Array, as_floats, check_extent
-from prefer_fast.ops.scoring import _checked_scale as as_scale
+from prefer_fast.ops.inputs import Array, as_floats, as_scale, check_extent
 from prefer_fast.prompts.templates import around_slots
 from prefer_fast.runtime.tensor_file import content_hash
 

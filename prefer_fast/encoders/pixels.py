@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from open_clip.transform import PreprocessCfg, image_transform_v2
-from PIL import Image
 from torch import Tensor
 
+from prefer_fast.encoders.geometry import Geometry
 from prefer_fast.errors import PreferError
 from prefer_fast.images import load_image
+from prefer_fast.images.decode import Resize
 from prefer_fast.runtime.threads import lightly
 
 # The least that keeps RN50's mean cosine to the full decode above 0.9995 on large photographs.
@@ -18,6 +18,8 @@ _DECODED_OVER_USED = 4
 
 def preprocessing_of(model: Any) -> dict[str, Any]:
     """The fields of a `PreprocessCfg`, each in one spelling, since they are also hashed."""
+    from open_clip.transform import PreprocessCfg
+
     settings = {"size": model.visual.image_size, **getattr(model.visual, "preprocess_cfg", {})}
     config = PreprocessCfg(**settings)
     return {
@@ -30,18 +32,27 @@ def preprocessing_of(model: Any) -> dict[str, Any]:
     }
 
 
+def _open_clips_own(settings: dict[str, Any]) -> Resize:
+    from open_clip.transform import PreprocessCfg, image_transform_v2
+
+    transform = image_transform_v2(PreprocessCfg(**settings), False)
+    del transform.transforms[-2:]  # making a tensor and normalising it
+    return transform
+
+
 class Preprocessor:
-    def __init__(self, model: Any, device: torch.device, exact: bool) -> None:
-        """Unless `exact`, big JPEGs are decoded at a reduced size."""
-        config = PreprocessCfg(**preprocessing_of(model))
-        *self.geometry, _to_tensor, normalise = image_transform_v2(config, False).transforms
-        self.height, self.width = np.broadcast_to(config.size, 2).tolist()
+    def __init__(
+        self, settings: dict[str, Any], geometry: Geometry | None, device: torch.device, exact: bool
+    ) -> None:
+        """A `geometry` replaces that of `settings`. Unless `exact`, big JPEGs are decoded small."""
+        self._resize = geometry or Geometry.of_open_clip(settings) or _open_clips_own(settings)
+        self.height, self.width = settings["size"]
         self.least_side = None if exact else _DECODED_OVER_USED * max(self.height, self.width)
         self.device = device
         # For a whole row of pixels, as a CPU is slow over a last dimension of three.
         self.mean, self.std = (
             torch.tensor(values, dtype=torch.float32, device=device).expand(self.width, 3) * 255
-            for values in (normalise.mean, normalise.std)
+            for values in (settings["mean"], settings["std"])
         )
 
     def crop(self, source: Any) -> np.ndarray | str:
@@ -50,11 +61,6 @@ class Preprocessor:
             return np.asarray(load_image(source, self._resize, self.least_side))
         except PreferError as error:
             return str(error)
-
-    def _resize(self, image: Image.Image) -> Image.Image:
-        for step in self.geometry:
-            image = step(image)
-        return image
 
     def batch(self, crops: list[np.ndarray]) -> Tensor:
         """float32 [B, 3, H, W] on the device. The copy overlaps the device's earlier work."""

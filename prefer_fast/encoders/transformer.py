@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from open_clip.transformer import QuickGELU, ResidualAttentionBlock
 from torch import Tensor, nn
 
 from prefer_fast.encoders.blocks import Attend, Block, Linear, Norm
@@ -38,6 +37,8 @@ class PooledTransformer:
     @staticmethod
     def fits(transformer: Any, projection: object) -> bool:
         """Whether these are the plain blocks that `Block` reproduces."""
+        from open_clip.transformer import QuickGELU, ResidualAttentionBlock
+
         return isinstance(projection, Tensor) and all(
             type(block) is ResidualAttentionBlock
             and type(block.ls_1) is nn.Identity

@@ -4,10 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import open_clip
 import torch
-from open_clip.modified_resnet import ModifiedResNet
-from open_clip.transformer import VisionTransformer
 from torch import Tensor, nn
 
 from prefer_fast.encoders.attention import attention, is_by_products
@@ -36,9 +33,13 @@ class ClassTokenViT:
         )
 
     @staticmethod
-    def fits(visual: Any) -> bool:
+    def fits(model: Any) -> bool:
+        import open_clip
+
+        visual = model.visual
         return (
-            type(visual) is VisionTransformer
+            type(model) in (open_clip.CLIP, open_clip.CustomTextCLIP)
+            and type(visual) is open_clip.transformer.VisionTransformer
             and visual.attn_pool is None
             and visual.pool_type == "tok"
             and isinstance(visual.ln_pre, nn.LayerNorm)
@@ -81,14 +82,19 @@ def _by_cores(tower: Tower, pixels: Tensor) -> Tensor:
     return torch.cat(across_cores(tower, pixels.tensor_split(threads)))
 
 
+def vit_tower(visual: Any, device: torch.device, dtype: torch.dtype) -> Tower:
+    return partial(_by_cores, ClassTokenViT(visual, device, dtype))
+
+
 def image_tower(model: Any, device: torch.device, dtype: torch.dtype) -> Tower:
-    familiar = type(model) in (open_clip.CLIP, open_clip.CustomTextCLIP)
-    if familiar and ClassTokenViT.fits(model.visual):
-        return partial(_by_cores, ClassTokenViT(model.visual, device, dtype))
+    import open_clip  # late, as `vit_tower` serves without it
+
+    if ClassTokenViT.fits(model):
+        return vit_tower(model.visual, device, dtype)
     dtype = without_int8(dtype, "image")
     if (
-        familiar
-        and type(model.visual) is ModifiedResNet
+        type(model) in (open_clip.CLIP, open_clip.CustomTextCLIP)
+        and type(model.visual) is open_clip.modified_resnet.ModifiedResNet
         and type(model.visual.bn1) is nn.BatchNorm2d
     ):
         return partial(_by_cores, FoldedResNet(model.visual, device, dtype))

@@ -13,10 +13,10 @@ from prefer_fast.ops.backends import kernels, resolve_backend
 from prefer_fast.ops.chunks import spans
 from prefer_fast.ops.custom_op import custom_op
 from prefer_fast.ops.grouping import FAN, Groups
-from prefer_fast.ops.inputs import Array, as_count, check_device
+from prefer_fast.ops.inputs import Array, as_count, as_scale, check_device
 from prefer_fast.ops.packing import PackedWeights
 from prefer_fast.ops.ranking import empty_topk
-from prefer_fast.ops.scoring import _checked_operands, _checked_scale, _contiguous
+from prefer_fast.ops.scoring import checked_operands, contiguous
 from prefer_fast.ops.torch_scoring import count_classes
 
 # Images go through in runs that have no more cells, or groups, than this between them.
@@ -52,7 +52,7 @@ def grouped_topk(
     """
     if not isinstance(groups, Groups):
         raise PreferError(f"groups must come from group_classes; got {type(groups).__name__}")
-    scale, (images, *_) = _checked_scale(scale), _checked_operands(images, weights, None)
+    scale, (images, *_) = as_scale(scale), checked_operands(images, weights, None)
 
     def best(some: Tensor) -> GroupTopK:
         logits = group_logits(some, weights, groups, scale, None, None, backend)
@@ -82,7 +82,7 @@ def group_logits(
     backend: Backend,
 ) -> tuple[Tensor, Tensor]:
     """Every group's log-sum-exp and peak, two float32 [B, G]. A `centre` is `cosine_topk`'s."""
-    images, values, indices, scales, _ = _checked_operands(images, weights, None)
+    images, values, indices, scales, _ = checked_operands(images, weights, None)
     if (classes := count_classes((values, indices, None, None))) != groups.classes:
         raise PreferError(f"the groups hold {groups.classes:,} classes but the weights {classes:,}")
     check_device("groups", groups.slots, "weights", values.device)
@@ -123,7 +123,7 @@ def _group_logits(
     engine, weights = _engine(backend, images), (values, indices, scales, None)
     if images.shape[0] == 0:
         return _empty_logits(images, slots, bounds)
-    weights = _contiguous(weights)
+    weights = contiguous(weights)
 
     def reduce(some: Tensor) -> Sequence[Tensor]:
         logits = engine.cell_logits(some, weights, slots, scale, centre, bias)

@@ -1,5 +1,7 @@
 """Turn what callers pass into tensors, or say in one line what is wrong with it."""
 
+from math import inf
+from numbers import Real
 from typing import TypeAlias
 
 import numpy as np
@@ -78,6 +80,14 @@ def as_count(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
         raise PreferError(f"{name} must be a whole number from 1; got {value!r}")
     return int(value)
+
+
+def as_scale(scale: object) -> float:
+    number = scale.item() if isinstance(scale, Tensor) and scale.numel() == 1 else scale
+    if not isinstance(number, Real) or not 0 < float(number) < inf:
+        got = number if isinstance(number, Real) else type(number).__name__
+        raise PreferError(f"scale must be a positive, finite number; got {got}")
+    return float(number)
 
 
 def all_finite(tensor: Tensor) -> Tensor:

@@ -6,7 +6,6 @@ products are summed in float32.
 
 from functools import partial
 from math import inf
-from numbers import Real
 from typing import Any
 
 import torch
@@ -24,6 +23,7 @@ from prefer_fast.ops.inputs import (
     as_count,
     as_floats,
     as_mask,
+    as_scale,
     check_device,
 )
 from prefer_fast.ops.packing import PackedWeights
@@ -43,7 +43,7 @@ def masked_logits(
 
     They have the type that images and weights promote to, so float32 images give float32.
     """
-    return _masked_logits(*_checked_operands(images, weights, mask), backend)[0]
+    return _masked_logits(*checked_operands(images, weights, mask), backend)[0]
 
 
 def masked_topk(
@@ -63,8 +63,8 @@ def masked_topk(
     if type(k) is not int or k < 1:
         k = as_count("k", k)
     if type(scale) is not float or not 0 < scale < inf:
-        scale = _checked_scale(scale)
-    operands, packed = _checked_operands(images, weights, mask), isinstance(weights, PackedWeights)
+        scale = as_scale(scale)
+    operands, packed = checked_operands(images, weights, mask), isinstance(weights, PackedWeights)
     return TopK(*_masked_topk(*operands, k, scale, None, None, packed, backend))
 
 
@@ -84,19 +84,11 @@ def cosine_topk(
     """
     if type(k) is not int or k < 1:
         k = as_count("k", k)
-    operands = _checked_operands(embeddings, weights, None)
+    operands = checked_operands(embeddings, weights, None)
     return TopK(*_masked_topk(*operands, k, scale, centre, bias, True, backend))
 
 
-def _checked_scale(scale: object) -> float:
-    number = scale.item() if isinstance(scale, Tensor) and scale.numel() == 1 else scale
-    if not isinstance(number, Real) or not 0 < float(number) < inf:
-        got = number if isinstance(number, Real) else type(number).__name__
-        raise PreferError(f"scale must be a positive, finite number; got {got}")
-    return float(number)
-
-
-def _checked_operands(
+def checked_operands(
     images: Array, weights: Array | PackedWeights, mask: Array | None
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:
     images = as_floats("images", images, "BF")
@@ -145,7 +137,7 @@ def _masked_logits(
     plain = indices is None and scales is None and (mask is None or batch >= channels)
     if backend == "auto" and plain and not torch.is_autocast_enabled("cuda"):
         return [_cublas_logits(images, values if mask is None else values.where(mask, 0), dtype)]
-    return [kernels().masked_logits(images.contiguous(), _contiguous(weights), dtype)]
+    return [kernels().masked_logits(images.contiguous(), contiguous(weights), dtype)]
 
 
 def _cublas_logits(images: Tensor, values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -190,7 +182,7 @@ def _masked_topk(
         return _empty_topk(images, *weights, k)
     k = min(k, count_classes(weights))
     if chosen == "triton" and k <= kernels().MAX_K:  # more are too many to rank in registers
-        images, weights = images.contiguous(), _contiguous(weights)
+        images, weights = images.contiguous(), contiguous(weights)
         return list(kernels().masked_topk(images, weights, k, scale, centre, bias))
     if chosen == "torch" and packed and images.is_cpu:
         topk_of = partial(_packed_topk, weights, k, scale)
@@ -217,9 +209,9 @@ def _packed_topk(weights: Weights, k: int, scale: float, images: Tensor) -> TopK
 
 
 def _kernel_logits(images: Tensor, weights: Weights, scale: float) -> Tensor:
-    logits = kernels().masked_logits(images.contiguous(), _contiguous(weights), torch.float32)
+    logits = kernels().masked_logits(images.contiguous(), contiguous(weights), torch.float32)
     return logits.mul_(scale)
 
 
-def _contiguous(weights: Weights) -> Any:
+def contiguous(weights: Weights) -> Any:
     return [None if tensor is None else tensor.contiguous() for tensor in weights]

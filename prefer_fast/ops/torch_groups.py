@@ -31,7 +31,7 @@ def cell_logits(
 ) -> tuple[Tensor, Tensor]:
     common = images.new_full((len(images),), bias, dtype=torch.float32)
     if centre is not None:
-        images, common = torch_scoring._unit_and_common(images, centre, scale, bias)
+        images, common = torch_scoring.unit_and_common(images, centre, scale, bias)
     (batch, channels), (cells, cell) = images.shape, slots.shape
     classes = torch_scoring.count_classes(weights)
     sums = common.new_empty((batch, cells))

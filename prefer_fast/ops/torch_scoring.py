@@ -197,14 +197,14 @@ def cosine_topk(
     centre: Tensor,
     bias: float | None,
 ) -> TopK:
-    images, common = lightly(_unit_and_common, embeddings, centre, scale, bias or 0.0)
+    images, common = lightly(unit_and_common, embeddings, centre, scale, bias or 0.0)
     top = topk_of(images)
     logits = top.logits + common[:, None]
     probabilities = top.probabilities if bias is None else logits.sigmoid()
     return TopK(top.indices, logits, probabilities, top.log_normaliser + common)
 
 
-def _unit_and_common(
+def unit_and_common(
     embeddings: Tensor, centre: Tensor, scale: float, bias: float
 ) -> tuple[Tensor, Tensor]:
     """Unit images [B, F], and the part [B] of their logits that all classes share."""

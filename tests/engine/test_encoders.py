@@ -2,6 +2,9 @@ import html
 import json
 import re
 import string
+import subprocess
+import sys
+from dataclasses import replace
 from pathlib import Path
 
 import open_clip
@@ -16,7 +19,9 @@ from tokenizers import Tokenizer
 
 import prefer_fast as pf
 from prefer_fast.encoders.naming import exact_name, source_of
+from prefer_fast.encoders.pixels import Preprocessor
 from prefer_fast.encoders.prefix_tree import TREE_SIZES, TreeSize, prefix_trees
+from prefer_fast.encoders.quick_start import QuickEncoder
 from prefer_fast.encoders.text import PaddedTextTower, TreeTextTower
 from prefer_fast.ops import onednn
 from tests.engine.conftest import save_model, tiny_clip
@@ -293,3 +298,35 @@ def test_float32_decodes_a_large_jpeg_whole(tmp_path):
     pixels = open_clip.image_transform(32, is_train=False)(Image.open(path))
     found = pf.Encoder(model, precision="float32").embed_images([path]).embeddings.cpu()
     torch.testing.assert_close(found, model.encode_image(pixels[None], True), atol=1e-5, rtol=0)
+
+
+def test_a_saved_vit_starts_without_open_clip_and_gives_the_same_bits(tmp_path, pictures):
+    built = pf.Classifier.build(["cat", "dog"], method="zero-shot", device="cpu")
+    built.save(tmp_path / "c")
+    loaded = pf.Classifier.load(tmp_path / "c", device="cpu")
+    assert type(loaded.encoder) is QuickEncoder
+    assert torch.equal(loaded.predict(PHOTOS).logits, built.predict(PHOTOS).logits)
+    assert "_model" not in vars(loaded.encoder)
+    assert torch.equal(loaded.add(["cup"]).matrix(), built.add(["cup"]).matrix())
+    other = replace(built.model, image=replace(built.model.image, weights=["0", "0"]))
+    assert QuickEncoder.find(other, built.device, "auto") is None
+    script = "import sys, prefer_fast as pf; pf.Classifier.load(sys.argv[1]).predict(sys.argv[2])"
+    script += "; assert not {'open_clip', 'torchvision'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", script, tmp_path / "c", pictures / "000.png"], check=True)
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(
+    size=st.tuples(st.integers(1, 90), st.integers(1, 90)),
+    mode=st.sampled_from(["shortest", "squash", "longest"]),
+    interpolation=st.sampled_from(["bicubic", "bilinear"]),
+)
+def test_pixels_are_open_clips(size, mode, interpolation):
+    config = {"size": (32, 32), "mean": (0.5,) * 3, "std": (0.2,) * 3}
+    config |= {"resize_mode": mode, "interpolation": interpolation}
+    picture = PHOTOS[0].resize((size[0] + 3, size[1] + 3))
+    ours = Preprocessor(config, None, torch.device("cpu"), exact=True)
+    theirs = open_clip.transform.image_transform_v2(
+        open_clip.transform.PreprocessCfg(**config), False
+    )
+    torch.testing.assert_close(ours.batch([ours.crop(picture)])[0], theirs(picture))

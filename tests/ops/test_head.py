@@ -116,9 +116,9 @@ def test_pytorch_only_allocates(monkeypatch, batch, classes):
 
 @pytest.fixture
 def layouts_used(monkeypatch):
-    used, check = [], scoring._checked_operands
+    used, check = [], scoring.checked_operands
     monkeypatch.setattr(
-        scoring, "_checked_operands", lambda *call: used.append(call[1].layout) or check(*call)
+        scoring, "checked_operands", lambda *call: used.append(call[1].layout) or check(*call)
     )
     return used
 
