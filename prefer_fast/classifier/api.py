@@ -11,7 +11,7 @@ from torch import Tensor
 
 from prefer_fast import choices, ops
 from prefer_fast.choices import Backend, Precision
-from prefer_fast.classifier import file_format, state
+from prefer_fast.classifier import adapting, file_format, state
 from prefer_fast.classifier.build import Builder
 from prefer_fast.classifier.choosing import Classes, find_classes
 from prefer_fast.classifier.class_sources import EncodedPrompts
@@ -66,6 +66,7 @@ class Classifier:
         templates: Templates = None,
         prompts: Prompts = None,
         weights: choices.WeightType = "float16",
+        calibration: adapting.Examples | None = None,
         device: DeviceLike = None,
         precision: Precision = "auto",
         backend: Backend = "auto",
@@ -86,6 +87,7 @@ class Classifier:
             templates: Sentences with `{}` for the label, or a file of them; 30 are built in.
             prompts: Each label's own sentences instead, or a prompt file.
             weights: The type that weights are stored in.
+            calibration: Unlabelled pictures or their embeddings, for `stable` to fit its masks to.
             device: By default the model's own, or else CUDA where there is one.
             precision: What the encoders compute in.
             backend: `auto` is Triton on a GPU that it supports, and otherwise PyTorch.
@@ -104,7 +106,7 @@ class Classifier:
             report_repeats(vocabulary)
             class_prompts.report(encoder, is_whole=True)
         source, dtype = EncodedPrompts(class_prompts, encoder), getattr(torch, weights)
-        builder = Builder(source, rule, dtype, backend, world, progress, checkpoints)
+        builder = Builder(source, rule, dtype, backend, world, progress, checkpoints, calibration)
         return cls(builder.build(), encoder, device, precision, backend)
 
     @classmethod
@@ -243,6 +245,19 @@ class Classifier:
             source, old.rule, old.weights.dtype, self.backend, World(), progress, checkpoints
         )
         return self._with(state.join(old, builder.build(old), vocabulary))
+
+    def adapt(
+        self,
+        images: adapting.Examples,
+        labels: adapting.ExampleLabels | None = None,
+        *,
+        progress: bool = True,
+    ) -> "Classifier":
+        """A classifier that has learned from these pictures, or from their embeddings [N, F].
+
+        `labels` gives each one's class, by name, id or position, or None where it is not known.
+        """
+        return self._with(adapting.adapt(self, images, labels, progress))
 
     def subset(self, classes: Classes) -> "Classifier":
         """A classifier of these classes alone, by name, id, position or mask, in this order."""

@@ -9,6 +9,7 @@ import sys
 
 import typer
 
+from prefer_fast.cli.adapt import adapt
 from prefer_fast.cli.build import build
 from prefer_fast.cli.classify import classify
 from prefer_fast.cli.edit import edit
@@ -24,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (build, classify, embed, edit, inspect, prompts, evaluate):
+for command in (build, classify, embed, edit, adapt, inspect, prompts, evaluate):
     app.command()(command)
 
 

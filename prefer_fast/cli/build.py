@@ -24,6 +24,9 @@ def build(
     templates: options.Templates = None,
     prompts: options.Prompts = None,
     weights: Annotated[choices.WeightType, Option(help="How weights are stored.")] = "float16",
+    calibration: Annotated[
+        Path | None, Option(help="Unlabelled pictures, or their embeddings, to fit the masks to.")
+    ] = None,
     device: options.Device = None,
     precision: options.Precision = "auto",
     backend: options.Backend = "auto",
@@ -31,7 +34,7 @@ def build(
     """Build a classifier from a file of labels. Run it again to resume it."""
     from prefer_fast.labels import read_labels
 
-    protect_inputs(output, [labels, templates, prompts], CLASSIFIER)
+    protect_inputs(output, [labels, templates, prompts, calibration], CLASSIFIER)
     vocabulary = read_labels(labels, name_column=name_column, id_column=id_column)
     budget = options.parse_keep(keep)
 
@@ -51,6 +54,7 @@ def build(
             templates=templates,
             prompts=prompts,
             weights=weights,
+            calibration=calibration,
             device=device,
             precision=precision,
             backend=backend,
