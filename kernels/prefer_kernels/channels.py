@@ -9,6 +9,9 @@ from prefer_kernels.casts import rounded
 from prefer_kernels.launch import row_launch
 from prefer_kernels.ordering import INT32_MAX, from_ordinal, ordinal, sorted_best
 
+# No weight above this share of its class's root mean square counts as noise.
+NOISE_CEILING = tl.constexpr(0.2)
+
 
 @triton.jit
 def best_channels(merit: tl.tensor, budget: tl.tensor, F: tl.constexpr) -> tl.tensor:
@@ -78,7 +81,7 @@ def select_kernel(
         if error_scales_ptr is not None:
             multiples = error.to(tl.uint16, bitcast=True).to(tl.float32)
             error = multiples * tl.load(error_scales_ptr + row)
-        kept = merit > error
+        kept = merit > tl.minimum(error, NOISE_CEILING * tl.sqrt(tl.sum(signal * signal) / F))
     store_selection((mask_ptr, weights_ptr, counts_ptr), row, signal, kept, F)
 
 

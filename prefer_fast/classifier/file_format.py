@@ -36,22 +36,31 @@ _SAME_SIZED_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 def to_record(contents: Contents) -> TensorRecord:
     vocabulary, weights = contents.vocabulary, contents.weights
-    tensors = {f"weights.{name}": tensor for name, tensor in weights.tensors().items()}
+    tensors = _flatten("weights", weights)
     tensors |= {"counts": contents.counts, "centre": contents.centre}
-    if contents.plain_centre is not None:
-        tensors["plain_centre"] = contents.plain_centre
+    optional = {"plain_centre": contents.plain_centre, "offset": contents.offset}
+    tensors |= {name: tensor for name, tensor in optional.items() if tensor is not None}
+    if contents.spread is not None:
+        tensors |= _flatten("spread", contents.spread)
     tensors["labels"] = json_tensor(vocabulary.to_json())
     model, rule = asdict(contents.model), asdict(contents.rule)
     return TensorRecord(tensors, {"model": model, "rule": rule, "templates": contents.templates})
 
 
 def save(path: PathLike, contents: Contents, scratch: Path | None = None) -> None:
-    record, weights = to_record(contents), contents.weights
+    tensors, notes = to_record(contents)
+    others = {name: tensor for name, tensor in tensors.items() if not name.startswith("weights.")}
+    write_record(path, FORMAT, TensorRecord(others | stored_weights(contents), notes), scratch)
+
+
+def stored_weights(contents: Contents) -> dict[str, Tensor]:
+    """The weights in the form that a file holds."""
+    weights = contents.weights
+    tensors = _flatten("weights", weights)
     share = int(contents.counts.sum()) / math.prod(weights.shape)
     if weights.layout == "dense" and share <= _BITMAP_SHARE:
-        values = record.tensors.pop("weights.values")
-        record.tensors["bitmap"], record.tensors["kept"] = _drop_zeros(values)
-    write_record(path, FORMAT, record, scratch)
+        tensors["bitmap"], tensors["kept"] = _drop_zeros(tensors.pop("weights.values"))
+    return tensors
 
 
 def load(path: PathLike) -> Contents:
@@ -74,23 +83,29 @@ def _from_record(record: TensorRecord) -> Contents:
         tensors["weights.values"] = _restore_zeros(
             tensors["bitmap"], tensors["kept"], len(vocabulary), model.channels
         )
-    packed = {n.removeprefix("weights."): t for n, t in tensors.items() if n.startswith("weights.")}
-    weights = PackedWeights.from_tensors(packed, model.channels)
+    weights = _unflatten("weights", tensors, model.channels)
+    spread = _unflatten("spread", tensors, model.channels) if "spread.values" in tensors else None
     counts, centre = tensors["counts"], tensors["centre"]
     classes = len(vocabulary)
     if (weights.shape[0], counts.shape, centre.shape) != (classes, (classes,), (model.channels,)):
         raise PreferError("its labels, weights, counts and centre differ in size")
-    plain_centre = tensors.get("plain_centre")
-    if plain_centre is not None and (plain_centre.shape, plain_centre.dtype) != (
-        centre.shape,
-        torch.float32,
-    ):
-        raise PreferError("its two centres differ in size or type")
+    plain_centre, offset = tensors.get("plain_centre"), tensors.get("offset")
+    for vector in (plain_centre, offset):
+        if vector is not None and (vector.shape, vector.dtype) != (centre.shape, torch.float32):
+            raise PreferError("its centres differ in size or type")
     templates = as_templates(list(templates)) if templates else templates
+    optional = plain_centre, spread, offset
     rule = Rule(**notes["rule"])
-    return Contents(
-        vocabulary, model, rule, templates, weights, counts, centre.float(), plain_centre
-    )
+    return Contents(vocabulary, model, rule, templates, weights, counts, centre.float(), *optional)
+
+
+def _flatten(part: str, packed: PackedWeights) -> dict[str, Tensor]:
+    return {f"{part}.{name}": tensor for name, tensor in packed.tensors().items()}
+
+
+def _unflatten(part: str, tensors: dict[str, Tensor], channels: int) -> PackedWeights:
+    own = {n.removeprefix(f"{part}."): t for n, t in tensors.items() if n.startswith(f"{part}.")}
+    return PackedWeights.from_tensors(own, channels)
 
 
 def _as_integers(values: Tensor) -> np.ndarray:

@@ -28,6 +28,8 @@ class Contents:
     counts: Tensor  # int16 [C]: channels kept
     centre: Tensor  # float32 [F]
     plain_centre: Tensor | None = None  # float32 [F]: the plain prompts' mean, for `calibration`
+    spread: PackedWeights | None = None  # int8 [R, F]: how the user's pictures vary, for a refit
+    offset: Tensor | None = None  # float32 [F]: what adapting added to every class
 
     def calibration(self) -> tuple[float, Tensor]:
         """A gain and a shift [F]: class c is scored by `gain * weights[c] + shift`.
@@ -35,12 +37,13 @@ class Contents:
         A sigmoid is calibrated for single prompts, so ensembles are given the mean and the spread
         of the plain ones. No ranking changes.
         """
+        offset = 0 if self.offset is None else self.offset
         if self.plain_centre is None:
-            return 1.0, self.centre
+            return 1.0, self.centre + offset
         # Unit vectors vary about their mean by one less its squared length.
         plain, ensemble = (1 - float(c.square().sum()) for c in (self.plain_centre, self.centre))
         gain = math.sqrt(max(plain, _NO_SPREAD) / max(ensemble, _NO_SPREAD))
-        return gain, self.plain_centre
+        return gain, self.plain_centre + offset
 
     def head(self, backend: Backend, classes: slice = slice(None)) -> Head:
         """A module on the CPU that scores these classes. It may share memory with `weights`."""

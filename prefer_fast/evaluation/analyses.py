@@ -8,10 +8,14 @@ import torch.nn.functional as nnf
 from scipy.stats import sem
 from torch import Tensor
 
+from prefer_fast.choices import WeightType
+from prefer_fast.classifier.examples import FEWEST_PICTURES
+from prefer_fast.classifier.file_format import stored_weights
 from prefer_fast.errors import PreferError
 from prefer_fast.evaluation import statistics
+from prefer_fast.evaluation.adaptation import adaptation
 from prefer_fast.evaluation.benchmarks import reported
-from prefer_fast.evaluation.evaluator import Evaluator, Variant
+from prefer_fast.evaluation.evaluator import Evaluator, Variant, percent_kept
 from prefer_fast.evaluation.findings import Record
 from prefer_fast.evaluation.settings import Analysis, Settings
 from prefer_fast.ops import Rule
@@ -22,6 +26,8 @@ ZERO_SHOT, ENSEMBLE, STABLE = (
 )
 PROMPT_COUNTS = range(5, 51, 5)
 CHANNEL_SHARES = (0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 1.0)
+MASK_SHARES = (0.5, 0.25, 0.1)
+MASK_WEIGHTS: tuple[WeightType, ...] = ("float16", "int8")
 SIMILARITY_BINS = np.linspace(-1, 1, 201)
 _SAMPLED_PAIRS = 20_000
 
@@ -132,11 +138,11 @@ def figure4(evaluator: Evaluator) -> Iterator[Record]:
     ):
         selection = evaluator.select(rule)
         centre = 0 if selection.centre is None else selection.centre
-        texts, masks = (selection.weights + centre).cpu(), selection.mask.cpu()
+        texts, kept = (selection.weights + centre).cpu(), selection.mask.cpu()
         samples = {
-            "matched": _cosines(images, texts[own], masks[own]),
-            "unmatched": _cosines(images, texts[other], masks[other]),
-            "inter-class": _cosines(images, evaluator.images[partners], masks[own])[differ.numpy()],
+            "matched": _cosines(images, texts[own], kept[own]),
+            "unmatched": _cosines(images, texts[other], kept[other]),
+            "inter-class": _cosines(images, evaluator.images[partners], kept[own])[differ.numpy()],
         }
         separation = statistics.separation(samples["matched"], samples["unmatched"])
         for pairs, cosines in samples.items():
@@ -151,9 +157,9 @@ def figure4(evaluator: Evaluator) -> Iterator[Record]:
                 }
 
 
-def _cosines(first: Tensor, second: Tensor, masks: Tensor) -> np.ndarray:
+def _cosines(first: Tensor, second: Tensor, kept: Tensor) -> np.ndarray:
     """[N] from three of [N, F]."""
-    return nnf.cosine_similarity(first * masks, second * masks).clamp(-1, 1).numpy()
+    return nnf.cosine_similarity(first * kept, second * kept).clamp(-1, 1).numpy()
 
 
 def channels(evaluator: Evaluator) -> Iterator[Record]:
@@ -166,6 +172,37 @@ def channels(evaluator: Evaluator) -> Iterator[Record]:
             yield record | {"method": method, "budget": share and 100 * share}
 
 
+def masks(evaluator: Evaluator) -> Iterator[Record]:
+    """Accuracy and size with masks, int8 and both, without calibration and with it."""
+    yield _sized(evaluator, ZERO_SHOT)
+    budgets = [Rule(keep=keep) for keep in evaluator.settings.keeps or MASK_SHARES]
+    for weights in MASK_WEIGHTS:
+        for rule in (ENSEMBLE.rule, STABLE.rule, *budgets):
+            yield _sized(evaluator, Variant(rule, weights))
+        if len(evaluator.images) >= 2 * FEWEST_PICTURES:
+            for calibration in ("held out", "scored"):
+                yield from (_sized(evaluator, Variant(r, weights), calibration) for r in budgets)
+
+
+def _sized(evaluator: Evaluator, variant: Variant, calibration: str | None = None) -> Record:
+    """Calibration takes the very images that are `scored`, or else the half that is `held out`."""
+    rows = np.arange(len(evaluator.images))
+    hits = np.zeros(len(rows), bool)
+    for given, scored in evaluator.halves(rows) if calibration == "held out" else [(rows, rows)]:
+        contents = evaluator.build(variant, calibration=given if calibration else None)
+        hits[scored] = evaluator.matches(contents, scored)[:, 0]
+    classes = len(contents.vocabulary)
+    return {
+        "method": str(variant),
+        "weights": variant.weights,
+        "calibration": calibration,
+        "top1": statistics.accuracy([hits[domain] for domain in evaluator.domains.values()]).value,
+        "kept": percent_kept(contents),
+        "file_bytes": sum(part.nbytes for part in stored_weights(contents).values()) / classes,
+        "memory_bytes": contents.weights.nbytes / classes,
+    }
+
+
 ANALYSES: dict[Analysis, Callable[[Evaluator], Iterator[Record]]] = {
     "methods": compare_methods,
     "table2": table2,
@@ -173,4 +210,6 @@ ANALYSES: dict[Analysis, Callable[[Evaluator], Iterator[Record]]] = {
     "figure3": figure3,
     "figure4": figure4,
     "channels": channels,
+    "masks": masks,
+    "adapt": adaptation,
 }

@@ -1,5 +1,7 @@
 """One data set and one model: prompts embedded once, then any number of methods scored."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,8 +11,8 @@ from torch import Tensor
 
 from prefer_fast import ops
 from prefer_fast.choices import WeightType
-from prefer_fast.classifier.build import centre_for, pack_classes
-from prefer_fast.classifier.head import Head
+from prefer_fast.classifier.build import centre_for, pack_classes, refit_for, stored_spread
+from prefer_fast.classifier.state import Contents
 from prefer_fast.encoders import Encoder
 from prefer_fast.encoders.class_prompts import ClassPrompts
 from prefer_fast.evaluation.datasets import Dataset
@@ -90,7 +92,9 @@ class Evaluator:
         return min(domains.shape[1] for _, domains in self._groups)
 
     def select(self, rule: ops.Rule) -> ops.Selection:
-        return ops.select(self._summarise(rule, None), rule, backend=self.settings.backend)
+        refit = refit_for(rule, None, self.encoder.image_projection, self.encoder.device)
+        summary = self._summarise(rule, None)
+        return ops.select(summary, rule, refit=refit, backend=self.settings.backend)
 
     def _summarise(self, rule: ops.Rule, draw: tuple[int, int] | None) -> ops.Summary:
         """A `draw` of (count, seed) takes that many of each class's prompts at random."""
@@ -117,19 +121,47 @@ class Evaluator:
         return self._outcomes[variant]
 
     def _score(self, variant: Variant, draw: tuple[int, int] | None) -> Outcome:
-        rule, dtype, backend = variant.rule, getattr(torch, variant.weights), self.settings.backend
-        summary = self._summarise(rule, draw)
-        centre = centre_for(rule, summary.embeddings.mean(0))
-        packed, counts = pack_classes(summary, rule, centre, dtype, backend)
-        head = Head(packed, centre, self.encoder.identity.scale, backend=backend)
-        best = [
-            head(self.images[rows].to(packed.device), 5).indices
-            for rows in row_chunks(len(self.images), packed.shape[1], packed.device)
-        ]
-        matches = (torch.cat(best).cpu() == self.labels[:, None]).numpy()
+        contents = self.build(variant, draw)
+        matches = self.matches(contents, slice(None), 5)
         among_five = np.asarray(matches.any(1))
         return Outcome(
             top1=[matches[rows, 0] for rows in self.domains.values()],
             top5=[among_five[rows] for rows in self.domains.values()],
-            kept=100 * int(counts.sum()) / summary.embeddings.numel(),
+            kept=percent_kept(contents),
         )
+
+    def build(
+        self,
+        variant: Variant,
+        draw: tuple[int, int] | None = None,
+        calibration: np.ndarray | None = None,
+    ) -> Contents:
+        """What `Classifier.build` would make. `calibration` gives the rows of some images."""
+        rule, dtype, backend = variant.rule, getattr(torch, variant.weights), self.settings.backend
+        summary, projection = self._summarise(rule, draw), self.encoder.image_projection
+        centre, spread = centre_for(rule, summary.embeddings.mean(0)), None
+        if calibration is not None:
+            classes = ops.class_covariance(summary.embeddings, centre)
+            spread = stored_spread(self.images[calibration], classes, projection)
+        refit = refit_for(rule, spread, projection, centre.device)
+        packed, counts = pack_classes(summary, rule, centre, refit, dtype, backend)
+        vocabulary, model = self.dataset.labelling.vocabulary, self.encoder.identity
+        return Contents(vocabulary, model, rule, None, packed.to("cpu"), counts.cpu(), centre.cpu())
+
+    def matches(self, contents: Contents, rows: np.ndarray | slice, k: int = 1) -> np.ndarray:
+        """For these images, bool [n, k]: whether each of the k best classes is the true one."""
+        device, images = self.encoder.device, self.images[rows]
+        head = contents.head(self.settings.backend).to(device)
+        parts = row_chunks(len(images), images.shape[1], device)
+        best = [head(images[part].to(device), k).indices for part in parts]
+        return (torch.cat(best).cpu() == self.labels[rows, None]).numpy()
+
+    def halves(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Two seeded random halves of `rows`, in both orders."""
+        shuffled = np.random.default_rng(self.settings.seed).permutation(rows)
+        yield shuffled[::2], shuffled[1::2]
+        yield shuffled[1::2], shuffled[::2]
+
+
+def percent_kept(contents: Contents) -> float:
+    return 100 * int(contents.counts.sum()) / math.prod(contents.weights.shape)

@@ -23,6 +23,8 @@ def describe(contents: Contents, path: Path, positions: list[int]) -> Record:
         "elbow": rule.elbow if rule.method == "paper" and rule.keep is None else None,
         "score": rule.score if rule.method == "paper" else None,
         "templates": contents.templates,
+        "calibrated": contents.spread is not None,
+        "adapted": contents.offset is not None,
         "classes": weights.shape[0],
         "first_labels": contents.vocabulary.names[:5],
         "channels": weights.shape[1],
@@ -60,6 +62,7 @@ def as_lines(facts: Record) -> list[str]:
     """The result of `describe`, for reading."""
     kept, templates = facts["kept"], facts["templates"]
     options = [f"{name} {facts[name]}" for name in ("keep", "elbow", "score") if facts[name]]
+    options += [name for name in ("calibrated", "adapted") if facts[name]]
     more = ", …" * (facts["classes"] > len(facts["first_labels"]))
     rows = [
         ("model", facts["model"] or "loaded by the caller"),

@@ -13,6 +13,7 @@ from prefer_fast.evaluation.findings import Findings, Record, group_by
 
 _METHOD_COLOURS = {"zero-shot": GREY, "ensemble": GREEN, "stable": BLUE, "paper": ORANGE}
 _BASELINES = ("zero-shot", "ensemble")
+_WEIGHT_COLOURS = {"float16": BLUE, "int8": ORANGE}
 _PAIR_COLOURS = {"matched": BLUE, "unmatched": ORANGE, "inter-class": GREY}
 
 # A curve this many points below zero-shot would flatten all the others.
@@ -135,8 +136,28 @@ def plot_channels(records: list[Record], path: Path) -> None:
                 axes.plot(*point, "*", color=colour, ms=10, label=f"{method} by its own rule")
 
 
+def plot_masks(records: list[Record], path: Path) -> None:
+    titles = "bytes a class in the file", "top-1 (%)"
+    with _grid(path, _models_by_data(records), *titles) as panels:
+        for axes, (zero_shot, *cells) in panels:
+            _level(axes, zero_shot)
+            for weights, of_type in group_by(cells, "weights").items():
+                colour, curves = _WEIGHT_COLOURS[weights], group_by(of_type, "calibration")
+                unmasked, *masked = curves[None]
+                for points, style, label in (
+                    ([unmasked], "*", f"{weights}, no mask"),
+                    (masked, ".:", f"{weights}, masks"),
+                    (curves.get("held out", []), ".-", f"{weights}, calibrated masks"),
+                ):
+                    sizes, top1 = ([one[key] for one in points] for key in ("file_bytes", "top1"))
+                    axes.plot(sizes, top1, style, color=colour, lw=1, ms=7, label=label)
+            axes.set_xscale("log", base=2)
+            axes.xaxis.set_major_formatter("{x:g}")
+
+
 PLOTS: dict[str, Callable[[list[Record], Path], None]] = {
     "figure3": plot_figure3,
     "figure4": plot_figure4,
     "channels": plot_channels,
+    "masks": plot_masks,
 }

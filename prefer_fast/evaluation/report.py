@@ -1,11 +1,16 @@
 """Writing findings as text, JSON or CSV."""
 
 import csv
+import io
 import json
 from dataclasses import asdict
 from typing import TextIO
 
-from rich.cells import cell_len
+import rich.table
+from rich import box
+from rich.console import Console
+from rich.table import Column
+from rich.text import Text
 
 from prefer_fast.choices import check_choice
 from prefer_fast.evaluation.findings import Findings, Record
@@ -38,16 +43,18 @@ def describe_data(findings: Findings) -> list[str]:
 def _write_table(table: Table, stream: TextIO) -> None:
     """Aligned for a terminal, and valid Markdown."""
     header, *rows = (
-        [terminal_text(cell).replace("|", "\\|") for cell in row]
+        [Text(terminal_text(cell).replace("|", "\\|")) for cell in row]
         for row in (table.header, *table.rows)
     )
-    widths = [max(3, *map(cell_len, column)) for column in zip(header, *rows, strict=True)]
-    rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
-    stream.write(f"\n{terminal_text(table.title)}\n\n")
-    for row in (header, rule, *rows):
-        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
-        cells = [row[0] + gaps[0], *map(str.__add__, gaps[1:], row[1:])]
-        stream.write(f"| {' | '.join(cells)} |\n")
+    columns = (Column(name, justify="right" if at else "left") for at, name in enumerate(header))
+    grid = rich.table.Table(*columns, box=box.MARKDOWN)
+    for row in rows:
+        grid.add_row(*row)
+    # Wide enough that no cell is ever wrapped or cut.
+    console = Console(file=io.StringIO(), width=1 << 20, color_system=None, force_jupyter=False)
+    with console.capture() as drawn:
+        console.print(grid)
+    stream.write(f"\n{terminal_text(table.title)}\n\n{drawn.get().strip()}\n")
 
 
 def _write_csv(records: list[Record], stream: TextIO) -> None:

@@ -11,7 +11,9 @@ from prefer_fast.choices import check_choice
 from prefer_fast.errors import PreferError
 from prefer_fast.runtime.files import PathLike
 
-Analysis = Literal["methods", "table2", "table3", "figure3", "figure4", "channels"]
+Analysis = Literal[
+    "methods", "table2", "table3", "figure3", "figure4", "channels", "masks", "adapt"
+]
 ReportFormat = Literal["table", "json", "csv"]
 Split = Literal["all", "train", "val", "test"]
 

@@ -1,10 +1,12 @@
 """Findings as tables to read."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from statistics import fmean
 from typing import NamedTuple
 
 from prefer_fast.evaluation.findings import Findings, Record, group_by
+
+Summary = Callable[[list[Record]], str]
 
 
 class Table(NamedTuple):
@@ -31,21 +33,31 @@ def _interval(record: Record, name: str, sign: str = "") -> str:
     return f"{value} [{low}, {high}]"
 
 
-def _by_data(title: str, records: list[Record], name: Callable[[Record], str]) -> Table:
-    """Top-1 with a column for each data set, their mean, and the channels kept."""
+def _mean_of(field: str, style: Callable[[float], str]) -> Summary:
+    return lambda cells: style(fmean(cell[field] for cell in cells)) if field in cells[0] else ""
+
+
+_KEPT = {"kept": _mean_of("kept", _share)}
+
+
+def _by_data(
+    title: str,
+    records: list[Record],
+    name: Callable[[Record], str],
+    summaries: Mapping[str, Summary] = _KEPT,
+) -> Table:
+    """Top-1 with a column for each data set, their mean, and `summaries` of each row."""
     columns = list(group_by(records, "data"))
     named = (record | {"row": name(record)} for record in records)
     rows = []
     for row, cells in group_by(named, "row").items():
         top1 = {cell["data"]: cell["top1"] for cell in cells}
-        measured = "kept" in cells[0]
-        digits = ".2f" if measured else ".1f"
+        digits = ".1f" if cells[0].get("source") == "reported" else ".2f"
         figures = [format(top1[data], digits) if data in top1 else "" for data in columns]
         if len(columns) > 1:
             figures.append(format(fmean(top1.values()), digits) if all(figures) else "")
-        kept = _share(fmean(cell["kept"] for cell in cells)) if measured else ""
-        rows.append([row, *figures, kept])
-    return Table(title, ["method", *columns, *["mean"] * (len(columns) > 1), "kept"], rows)
+        rows.append([row, *figures, *(summary(cells) for summary in summaries.values())])
+    return Table(title, ["method", *columns, *["mean"] * (len(columns) > 1), *summaries], rows)
 
 
 def _methods(records: list[Record]) -> Iterator[Table]:
@@ -110,6 +122,32 @@ def _channels(records: list[Record]) -> Iterator[Table]:
     yield _by_data("Top-1 against the share of channels kept", records, name)
 
 
+def _masks(records: list[Record]) -> Iterator[Table]:
+    def name(record: Record) -> str:
+        calibration = record["calibration"]
+        return record["method"] + (f", calibrated ({calibration})" if calibration else "")
+
+    sizes = {place: _mean_of(f"{place}_bytes", "{:,.0f}".format) for place in ("file", "memory")}
+    yield _by_data("Top-1 against bytes a class", records, name, _KEPT | sizes)
+
+
+def _adapt(records: list[Record]) -> Iterator[Table]:
+    titles = {
+        "unlabelled": "Adapting without labels: top-1",
+        "uneven": "Adapting without labels to few or unequal classes: top-1",
+        "examples": "Adapting to labelled examples: top-1 on the other images",
+    }
+
+    def worst(cells: list[Record]) -> str:
+        change = min(cell["worst_change"] for cell in cells)
+        return "" if cells[0]["method"] == "unadapted" else f"{change:+.2f}"
+
+    for group, own in group_by(records, "group").items():
+        yield _by_data(
+            titles[group], own, "{0[setting]}: {0[method]}".format, {"worst trial": worst}
+        )
+
+
 _LAYOUTS: dict[str, Callable[[list[Record]], Iterator[Table]]] = {
     "methods": _methods,
     "table2": _beside_reported("Table 2: top-1"),
@@ -117,4 +155,6 @@ _LAYOUTS: dict[str, Callable[[list[Record]], Iterator[Table]]] = {
     "figure3": _figure3,
     "figure4": _figure4,
     "channels": _channels,
+    "masks": _masks,
+    "adapt": _adapt,
 }

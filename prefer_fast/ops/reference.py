@@ -8,6 +8,9 @@ from torch import Tensor
 
 from prefer_fast.choices import Score
 
+# No weight above this share of its class's root mean square counts as noise.
+NOISE_CEILING = 0.2
+
 
 def variance(domains: Tensor) -> Tensor:
     """The sample variance over domains, [C, F]; zero where there is one domain."""
@@ -23,15 +26,27 @@ def standard_error(domains: Tensor) -> Tensor:
     return (variance(domains) / domains.shape[1]).sqrt()
 
 
+def above_noise(signal: Tensor, errors: Tensor) -> Tensor:
+    """`stable`'s mask, from centred ensembles and their standard errors, both [C, F].
+
+    Look-alike classes differ by less than their domains do, and need the ceiling to stay apart.
+    """
+    typical = torch.linalg.vector_norm(signal, dim=1, keepdim=True) / signal.shape[1] ** 0.5
+    return signal.abs() > errors.minimum(NOISE_CEILING * typical)
+
+
 def ensemble(text: Tensor, domains: Tensor) -> Tensor:
     return torch.nn.functional.normalize(text + domains.sum(1), dim=1)
 
 
 def scores(text: Tensor, domains: Tensor, score: Score = "combined") -> Tensor:
+    return scores_of_moments(text, domains.sum(1), variance(domains), score)
+
+
+def scores_of_moments(text: Tensor, sums: Tensor, variances: Tensor, score: Score) -> Tensor:
     if score == "variance":
-        return (-variance(domains)).exp()
-    similarity = text * domains.sum(1)
-    return similarity if score == "similarity" else similarity * (-variance(domains)).exp()
+        return (-variances).exp()
+    return text * sums if score == "similarity" else text * sums * (-variances).exp()
 
 
 def chord_counts(curves: Tensor) -> Tensor:

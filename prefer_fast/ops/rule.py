@@ -52,6 +52,11 @@ class Rule:
     def selects(self) -> bool:
         return self.method in ("stable", "paper")
 
+    def check_stable(self, option: str) -> None:
+        """Refuse an option that any other method would ignore."""
+        if self.method != "stable":
+            raise PreferError(f"{option} applies to the stable method only, not to {self.method}")
+
     def budget(self, channels: int) -> int | None:
         """How many channels each class keeps, or None where the method decides."""
         if isinstance(self.keep, float):

@@ -1,5 +1,6 @@
 """Choose each class's channels from its embeddings across domains."""
 
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -9,8 +10,10 @@ from prefer_fast.choices import Backend, Elbow, Method, Score
 from prefer_fast.errors import PreferError
 from prefer_fast.ops import torch_selection
 from prefer_fast.ops.backends import kernels, resolve_backend
+from prefer_fast.ops.chunks import row_chunks
 from prefer_fast.ops.custom_op import custom_op
 from prefer_fast.ops.inputs import Array, all_finite, as_class_matrix, as_floats, check_device
+from prefer_fast.ops.refitting import Refit, class_covariance, image_spread
 from prefer_fast.ops.rule import Rule, Selection, Summary
 
 
@@ -34,16 +37,25 @@ def select_channels(
     *,
     elbow: Elbow = "chord",
     score: Score = "combined",
+    calibration: Array | None = None,
+    projection: Array | None = None,
     backend: Backend = "auto",
 ) -> Selection:
     """Mask and weights, [C, F], from embeddings [C, F] and [C, D, F].
 
     The weights have the type of `class_embeddings`, and the mask is already folded into them.
+    `stable` refits the kept weights, so that they stand in for the dropped ones, if it is given
+    `calibration`, unlabelled image embeddings [N, F], or `projection`, the image tower's last
+    linear map [width, F] (`Encoder.image_projection`), or both.
     """
     rule = Rule(method, keep, elbow, score)
     text, domains = _checked_embeddings(class_embeddings, domain_embeddings, rule)
     options = (method, rule.budget(text.shape[1]), elbow, score, backend)
-    mask, weights, counts, *centre = _select_channels(text, domains, *options)
+    hints = (
+        _checked_hint("calibration", calibration, rule, text.shape[1]),
+        _checked_hint("projection", projection, rule, text.shape[1]),
+    )
+    mask, weights, counts, *centre = _select_channels(text, domains, *options, *hints)
     return Selection(mask, weights, counts, centre[0] if centre else None)
 
 
@@ -62,23 +74,48 @@ def summarise(
 
 
 def select(
-    summary: Summary, rule: Rule, *, centre: Array | None = None, backend: Backend = "auto"
+    summary: Summary,
+    rule: Rule,
+    *,
+    centre: Array | None = None,
+    refit: Refit | None = None,
+    backend: Backend = "auto",
 ) -> Selection:
-    """The second half of `select_channels`. A `centre` [F] replaces the mean of these classes."""
+    """The second half of `select_channels`. A `centre` [F] replaces the mean of these classes.
+
+    With a `refit`, made once for all chunks, the kept weights stand in for the dropped ones.
+    """
     embeddings = as_class_matrix("the summary's embeddings", summary.embeddings).float()
     evidence = summary.evidence
     if (evidence is not None) != rule.selects:
         raise PreferError(f"this summary was not made for the {rule.method} method")
     if evidence is not None:
         evidence = _fitting("the summary's evidence", evidence, "CF", embeddings)
-    if centre is not None and rule.method != "stable":
-        raise PreferError(f"a centre applies to the stable method only, not to {rule.method}")
+    if refit is not None:
+        rule.check_stable("a refit")
+        refit.check_fits(embeddings)
     if centre is not None:
+        rule.check_stable("a centre")
         centre = _fitting("centre", centre, "F", embeddings)
     elif rule.method == "stable":
         centre = embeddings.mean(0)
     checked = Summary(embeddings.contiguous(), evidence)
-    return _select(checked, rule, centre, torch.float32, _engine(backend, embeddings))
+    return _select(checked, rule, centre, torch.float32, _engine(backend, embeddings), refit)
+
+
+def prune(weights: Tensor, counts: Tensor, refit: Refit, thorough: bool, backend: Backend) -> Tensor:
+    """Any float32 weights [C, F], cut down to int64 `counts` [C] channels a class and refitted."""
+    return _prune(weights, counts, refit, _engine(backend, weights), thorough)[1]
+
+
+def _checked_hint(name: str, value: Array | None, rule: Rule, channels: int) -> Tensor | None:
+    if value is None:
+        return None
+    rule.check_stable(name)
+    rows = as_floats(name, value, "NF")
+    if rows.shape[1] != channels:
+        raise PreferError(f"{name} has {rows.shape[1]} channels but the classes have {channels}")
+    return rows
 
 
 def _fitting(name: str, value: Array, axes: str, embeddings: Tensor) -> Tensor:
@@ -134,7 +171,12 @@ def _summarise(
 
 
 def _select(
-    summary: Summary, rule: Rule, centre: Tensor | None, dtype: torch.dtype, engine: Any
+    summary: Summary,
+    rule: Rule,
+    centre: Tensor | None,
+    dtype: torch.dtype,
+    engine: Any,
+    refit: Refit | None,
 ) -> Selection:
     embeddings, evidence = summary
     classes, channels = embeddings.shape
@@ -145,7 +187,25 @@ def _select(
     by_kneed = rule.elbow == "kneed"
     budget = torch_selection.kneed_counts(evidence) if by_kneed else rule.budget(channels)
     mask, weights, counts = engine.select(embeddings, evidence, centre, budget, dtype)
-    return Selection(mask, weights, counts, centre)
+    if refit is not None and centre is not None and rule.budget(channels) != channels:
+        mask, weights = _prune(embeddings - centre, counts, refit, engine, budget is not None)
+    return Selection(mask, weights.to(dtype), counts, centre)
+
+
+def _prune(
+    weights: Tensor, counts: Tensor, refit: Refit, engine: Any, thorough: bool
+) -> tuple[Tensor, Tensor]:
+    origin = weights.new_zeros(weights.shape[1])
+
+    def keep_best(budgets: Tensor, free: Tensor) -> tuple[Tensor, Tensor]:
+        return engine.select(free, free, origin, budgets, torch.float32)[:2]
+
+    mask = weights.new_empty(weights.shape, dtype=torch.bool)
+    refitted = weights.new_empty(weights.shape)
+    for rows in row_chunks(len(weights), 2 * weights.shape[1], weights.device):
+        pruner = partial(keep_best, counts[rows])
+        mask[rows], refitted[rows] = refit.solve(weights[rows], pruner, thorough)
+    return mask & (counts > 0)[:, None], refitted  # to the kernel, a count of 0 means no budget
 
 
 @custom_op(lambda text, *_: [text.new_empty(text.shape, dtype=torch.float32)])
@@ -171,18 +231,25 @@ def _select_channels(
     elbow: str,
     score: str,
     backend: str,
+    calibration: Tensor | None = None,
+    projection: Tensor | None = None,
 ) -> list[Tensor]:
     # An operator's signature can only say `str`.
     rule = Rule(cast(Method, method), budget, cast(Elbow, elbow), cast(Score, score))
-    engine = _engine(backend, text)
+    engine, refits = _engine(backend, text), calibration is not None or projection is not None
     if method == "paper" and elbow == "chord":
         selection, not_finite = engine.select_by_scores(text, domains, score, budget)
-    elif method == "stable" and budget is None:
+    elif method == "stable" and budget is None and not refits:
         selection, not_finite = engine.select_by_errors(text, domains)
     else:
         summary, centre, not_finite = _summarise(text, domains, rule, engine)
-        if elbow == "kneed":
+        if elbow == "kneed" or refits:
             _refuse(not_finite)
-        selection = _select(summary, rule, centre, text.dtype, engine)
+        spread = projection
+        if calibration is not None and centre is not None:
+            classes = class_covariance(summary.embeddings, centre)
+            spread = image_spread(calibration, classes, projection)
+        refit = None if spread is None else Refit(spread, text.device)
+        selection = _select(summary, rule, centre, text.dtype, engine, refit)
     _refuse(not_finite)
     return [tensor for tensor in selection if tensor is not None]

@@ -3,35 +3,38 @@
 Its functions mirror the launchers in `prefer_kernels`, whose docstrings give the shapes.
 """
 
-from collections.abc import Callable
-from functools import partial
-
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag, mse_loss
 
 from prefer_fast.choices import Score
 from prefer_fast.ops import reference
 from prefer_fast.ops.chunks import row_chunks
 from prefer_fast.ops.inputs import all_finite
 
-Formula = Callable[[Tensor, Tensor], Tensor]
 
+def _moments(text: Tensor, domains: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The sum and variance over domains, float32 [C, F], and whether an input was not finite."""
+    classes, count, channels = domains.shape
+    sums, squares = (text.new_empty(text.shape, dtype=torch.float32) for _ in range(2))
+    bags = torch.arange(classes * count, device=text.device).view(classes, count)
 
-def _by_chunks(text: Tensor, domains: Tensor, *formulas: Formula) -> tuple[list[Tensor], Tensor]:
-    """Each formula's float32 [C, F], and whether an input was not finite."""
-    results = [text.new_empty(text.shape, dtype=torch.float32) for _ in formulas]
-    for rows in row_chunks(len(text), domains[0].numel(), text.device):
-        own, imagined = text[rows].float(), domains[rows].float()
-        for result, formula in zip(results, formulas, strict=True):
-            result[rows] = formula(own, imagined)
-    # NaN and infinity in the domains reach every formula's result.
-    return results, ~(all_finite(text) & all_finite(results[0]))
+    def total(piece: Tensor) -> Tensor:
+        # On a CPU this is over twice as fast as a sum across the middle dimension.
+        return embedding_bag(bags[: len(piece)], piece.reshape(-1, channels), mode="sum")
+
+    for rows in row_chunks(classes, count * channels, text.device):
+        piece = domains[rows].float().contiguous()
+        sums[rows] = summed = total(piece)
+        means = summed.div_(count)[:, None].expand_as(piece)
+        squares[rows] = total(mse_loss(piece, means, reduction="none"))
+    return sums, squares.div_(max(count - 1, 1)), ~(all_finite(text) & all_finite(sums))
 
 
 def scores(text: Tensor, domains: Tensor, score: Score) -> tuple[Tensor, Tensor]:
-    results, not_finite = _by_chunks(text, domains, partial(reference.scores, score=score))
-    return results[0], not_finite
+    sums, variances, not_finite = _moments(text, domains)
+    return reference.scores_of_moments(text.float(), sums, variances, score), not_finite
 
 
 def select_by_scores(
@@ -44,9 +47,10 @@ def select_by_scores(
 def ensemble(
     text: Tensor, domains: Tensor, with_errors: bool
 ) -> tuple[tuple[Tensor, Tensor | None, Tensor], Tensor]:
-    extra = [lambda _, imagined: reference.standard_error(imagined)] if with_errors else []
-    (ensembles, *errors), not_finite = _by_chunks(text, domains, reference.ensemble, *extra)
-    return (ensembles, errors[0] if errors else None, ensembles.mean(0)), not_finite
+    sums, variances, not_finite = _moments(text, domains)
+    ensembles = torch.nn.functional.normalize(sums.add_(text), dim=1, out=sums)
+    errors = variances.div_(domains.shape[1]).sqrt_() if with_errors else None
+    return (ensembles, errors, ensembles.mean(0)), not_finite
 
 
 def select_by_errors(
@@ -71,14 +75,32 @@ def select(
     for rows in row_chunks(len(embeddings), embeddings.shape[1], embeddings.device):
         signal = embeddings[rows] if centre is None else embeddings[rows] - centre
         if centre is not None and counts is None:
-            mask[rows] = signal.abs() > evidence[rows]
+            mask[rows] = reference.above_noise(signal, evidence[rows])
         else:
             merit = evidence[rows] if centre is None else signal.abs()
-            budget = counts[rows] if isinstance(counts, Tensor) else counts
-            mask[rows] = reference.best_channels(merit, budget)
-        weights[rows] = torch.where(mask[rows], signal, 0)
-        kept[rows] = mask[rows].sum(1)
+            mask[rows] = _best_channels(
+                merit, counts[rows] if isinstance(counts, Tensor) else counts
+            )
+        # Far faster on a CPU than `where`. Adding zero turns -0 into 0.
+        flags = mask[rows].view(torch.uint8)
+        weights[rows] = (signal * flags).add_(0)
+        kept[rows] = flags.sum(1, dtype=torch.int16)
     return mask, weights, kept
+
+
+def _best_channels(merit: Tensor, counts: Tensor | int | None) -> Tensor:
+    """As the reference. NumPy's vectorised sort is far faster than one that tracks its indices."""
+    if not merit.is_cpu:
+        return reference.best_channels(merit, counts)
+    ascending = torch.from_numpy(np.sort(merit.numpy()))
+    if counts is None:
+        counts = reference.chord_counts(ascending.flip(1))
+    counts = torch.as_tensor(counts, device="cpu").expand(len(merit))
+    channels = merit.shape[1]
+    mask = merit >= ascending.gather(1, (channels - counts).clamp(max=channels - 1)[:, None])
+    if (tied := mask.view(torch.uint8).sum(1, dtype=torch.int16) != counts).any():
+        mask[tied] = reference.best_channels(merit[tied], counts[tied])
+    return mask
 
 
 def kneed_counts(scores: Tensor) -> Tensor:

@@ -1,0 +1,209 @@
+"""A classifier that has learned from its user's pictures, with or without their labels."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from prefer_fast import ops
+from prefer_fast.choices import Backend
+from prefer_fast.classifier import few_shot, self_training
+from prefer_fast.classifier.choosing import find_classes
+from prefer_fast.classifier.discriminants import Sample
+from prefer_fast.classifier.examples import FEWEST_PICTURES, Examples, Pictures
+from prefer_fast.classifier.state import Contents
+from prefer_fast.encoders.precision import own_precision
+from prefer_fast.errors import PreferError
+from prefer_fast.labels import Vocabulary, quote_some
+from prefer_fast.labels.lookup import ClassLookup
+from prefer_fast.labels.vocabulary import quote
+from prefer_fast.ops.selection import prune
+
+if TYPE_CHECKING:
+    from prefer_fast.classifier.api import Classifier
+
+__all__ = ["Adapter", "ExampleLabels", "Examples", "adapt", "adapt_to"]
+
+# Each picture's class by name, id or position, or None where it is not known.
+ExampleLabels: TypeAlias = Iterable[str | int | None] | np.ndarray | Tensor
+
+UNKNOWN = -1
+_SAMPLED_IMAGES = 1024
+# A trained CLIP has a scale near 100, and gives a picture's best label a cosine of 0.15 or more.
+_TRAINED_SCALE, _FOREIGN_COSINE = 50, 0.08
+
+log = logging.getLogger("prefer_fast")
+
+
+def adapt(
+    classifier: "Classifier", images: Examples, labels: ExampleLabels | None, progress: bool
+) -> Contents:
+    return adapt_to(classifier, [Pictures(images, classifier.model)], labels, progress)[0]
+
+
+def adapt_to(
+    classifier: "Classifier",
+    parts: Sequence[Pictures],
+    labels: ExampleLabels | None,
+    progress: bool,
+) -> tuple[Contents, int]:
+    """As `adapt`, for several sets of pictures end to end. Also says how many of them failed."""
+    if len(classifier) < 2:
+        raise PreferError("a classifier with one label has nothing to learn")
+    positions = _positions(classifier.contents.vocabulary, labels, sum(map(len, parts)))
+    _check_enough(positions)
+    embedded = [part.embed(lambda: classifier.encoder, progress) for part in parts if len(part)]
+    images, usable = map(torch.cat, zip(*embedded, strict=True))
+    del embedded
+    images, positions = images.to(classifier.device), positions[usable].to(classifier.device)
+    adapter = Adapter(classifier.contents, classifier.backend)
+    adapter.warn_if_foreign(images)
+    adapted = adapter.fit(images, positions)
+    if (positions != UNKNOWN).any():
+        _report(*adapter.cross_validate(images, positions))
+    return adapted, len(usable) - len(images)
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """Its methods take unit `images` [N, F] and the classes' positions [N], on one device."""
+
+    contents: Contents
+    backend: Backend
+
+    def fit(self, images: Tensor, labels: Tensor) -> Contents:
+        """The same classes, with as many channels each and the same type of weights."""
+        _check_enough(labels)
+        with own_precision(images.device):
+            adapted = self._stored(self._learn(images, labels), images)
+            return self._levelled(adapted, images)
+
+    def cross_validate(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """For each example that can be held out, whether it is right before and after, bool [n]."""
+        known = (labels != UNKNOWN).nonzero().squeeze(1)
+        before, after = [labels[:0].bool()], [labels[:0].bool()]
+        for fold in few_shot.folds(labels[known]):
+            held = known[fold]
+            rest = torch.ones_like(labels, dtype=torch.bool).index_fill_(0, held, False)
+            if _is_enough(labels[rest]):
+                adapted = self.fit(images[rest], labels[rest])
+                for hits, contents in ((before, self.contents), (after, adapted)):
+                    hits.append(self._best(contents, images[held]).indices[:, 0] == labels[held])
+        return torch.cat(before), torch.cat(after)
+
+    def warn_if_foreign(self, images: Tensor) -> None:
+        """A bare array does not name its model, so only its cosines can tell."""
+        model = self.contents.model
+        if model.bias is None and model.scale > _TRAINED_SCALE:
+            cosine = float(self._best(self.contents, _sampled(images)).logits.mean()) / model.scale
+            if cosine < _FOREIGN_COSINE and self.contents.rule.method != "paper":
+                log.warning(
+                    "the embeddings are unlike every label (mean cosine %.2f); are they from %s?",
+                    *(cosine, model),
+                )
+
+    def _learn(self, images: Tensor, labels: Tensor) -> Tensor:
+        """Dense weights [C, F]."""
+        weights = self.contents.weights.to(images.device).dense()
+        common = weights.mean(0)  # not zero once the labels have been edited
+        weights -= common
+        if _has_examples(labels):
+            examples = images[labels != UNKNOWN], labels[labels != UNKNOWN]
+            strength = few_shot.choose_strength(weights, *examples, self.backend)
+            weights = few_shot.learn(weights, *examples, strength)
+        if _has_unlabelled(labels):
+            weights = self_training.learn(weights, images, labels, self.backend)
+        return weights.add_(common)
+
+    def _stored(self, weights: Tensor, images: Tensor) -> Contents:
+        old, channels = self.contents, weights.shape[1]
+        counts = old.counts.where(old.counts > 0, channels)  # a lone class began with none
+        if (counts < channels).any():
+            classes = ops.class_covariance(weights, weights.mean(0))
+            refit = ops.Refit(ops.image_spread(images, classes), weights.device)
+            budgets = counts.to(weights.device, torch.int64)
+            weights = prune(weights, budgets, refit, old.rule.keep is not None, self.backend)
+        packed = ops.pack_weights(weights, dtype=old.weights.dtype).to("cpu")
+        return replace(old, weights=packed, counts=counts)
+
+    def _levelled(self, adapted: Contents, images: Tensor) -> Contents:
+        """Move all logits alike, so that the best one's mean on these pictures stays as it was.
+
+        Sigmoids and thresholds on the cosine then keep their meaning.
+        """
+        some = _sampled(images)
+        before, after = (self._best(c, some).logits.mean() for c in (self.contents, adapted))
+        offset = ((before - after) / adapted.model.scale * Sample(some, ridge=1).constant()).cpu()
+        return replace(
+            adapted, offset=offset if adapted.offset is None else adapted.offset + offset
+        )
+
+    def _best(self, contents: Contents, images: Tensor) -> ops.TopK:
+        return contents.head(self.backend).to(images.device)(images, 1)
+
+
+def _sampled(images: Tensor) -> Tensor:
+    return images[:: max(1, len(images) // _SAMPLED_IMAGES)]
+
+
+def _has_examples(labels: Tensor) -> bool:
+    return len(labels[labels != UNKNOWN].unique()) >= 2
+
+
+def _has_unlabelled(labels: Tensor) -> bool:
+    return int((labels == UNKNOWN).sum()) >= FEWEST_PICTURES
+
+
+def _is_enough(labels: Tensor) -> bool:
+    return _has_examples(labels) or _has_unlabelled(labels)
+
+
+def _check_enough(labels: Tensor) -> None:
+    if not _is_enough(labels):
+        unlabelled = int((labels == UNKNOWN).sum())
+        raise PreferError(
+            f"adapting needs at least {FEWEST_PICTURES} unlabelled pictures, or examples of two "
+            f"classes; got {unlabelled} unlabelled and {len(labels) - unlabelled:,} labelled"
+        )
+
+
+def _report(before: Tensor, after: Tensor) -> None:
+    if not len(before):
+        log.info("no cross-validated accuracy: that needs two labelled examples of a class")
+        return
+    old, new = (100 * float(hits.float().mean()) for hits in (before, after))
+    log.log(
+        logging.INFO if new >= old else logging.WARNING,
+        "cross-validated accuracy on %s examples: %.1f%% before, %.1f%% after",
+        *(f"{len(before):,}", old, new),
+    )
+
+
+def _positions(vocabulary: Vocabulary, labels: ExampleLabels | None, count: int) -> Tensor:
+    """Each picture's class, int64 [N]. Of a repeated name it is the first, which wins their tie."""
+    if labels is None:
+        return torch.full((count,), UNKNOWN, device="cpu")
+    if isinstance(labels, str | bytes | Mapping | Set) or not np.iterable(labels):
+        raise PreferError(f"labels must be a list with one for each picture; got {quote(labels)}")
+    keys: list[Any] = labels.tolist() if hasattr(labels, "tolist") else list(labels)
+    if len(keys) != count:
+        raise PreferError(f"there are {len(keys):,} labels for {count:,} pictures")
+    for key in keys:
+        if isinstance(key, bool) or not isinstance(key, str | Integral | None):
+            raise PreferError(f"a label is a name, an id, a position or None; got {quote(key)}")
+    distinct = dict.fromkeys(keys)
+    names = [key for key in distinct if isinstance(key, str)]
+    numbers = [int(key) for key in distinct if isinstance(key, Integral)]
+    lookup = ClassLookup(vocabulary, names)
+    if unknown := [name for name in names if not lookup.find(name)]:
+        raise PreferError(f"the classifier has no class {quote_some(unknown)}")
+    found: dict[object, int] = {name: min(lookup.find(name)) for name in names}
+    if len(numbered := find_classes(vocabulary, numbers)) != len(numbers):
+        raise PreferError("the labels mix positions and ids; give an id as text")
+    found |= zip(numbers, numbered, strict=True)
+    return torch.tensor([found.get(key, UNKNOWN) for key in keys], dtype=torch.int64, device="cpu")
