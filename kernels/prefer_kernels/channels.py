@@ -81,7 +81,7 @@ def select_kernel(
         if error_scales_ptr is not None:
             multiples = error.to(tl.uint16, bitcast=True).to(tl.float32)
             error = multiples * tl.load(error_scales_ptr + row)
-        kept = merit > tl.minimum(error, NOISE_CEILING * tl.sqrt(tl.sum(signal * signal) / F))
+        kept = merit > tl.minimum(error, tl.sqrt(tl.sum(signal * signal) / F) * NOISE_CEILING)
     store_selection((mask_ptr, weights_ptr, counts_ptr), row, signal, kept, F)
 
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -65,8 +65,20 @@ def adapt_to(
     adapter.warn_if_foreign(images)
     adapted = adapter.fit(images, positions)
     if (positions != UNKNOWN).any():
-        _report(*adapter.cross_validate(images, positions))
+        validation = adapter.cross_validate(images, positions)
+        _report(validation)
+        # The examples score higher than other pictures will, and so were levelled too far.
+        adapted = _raised(adapted, validation.logit_loss, images)
     return adapted, len(usable) - len(images)
+
+
+class Validation(NamedTuple):
+    """How examples fared when they were held out."""
+
+    examples: int = 0
+    right_before: int = 0
+    right_after: int = 0
+    logit_loss: float = 0.0  # of their best classes, on average
 
 
 @dataclass(frozen=True)
@@ -81,20 +93,23 @@ class Adapter:
         _check_enough(labels)
         with own_precision(images.device):
             adapted = self._stored(self._learn(images, labels), images)
-            return self._levelled(adapted, images)
+        # The best logit keeps its mean, so that sigmoids and thresholds keep their meaning.
+        before, after = (self._best(c, _sampled(images)).logits for c in (self.contents, adapted))
+        return _raised(adapted, float((before - after).mean()), images)
 
-    def cross_validate(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """For each example that can be held out, whether it is right before and after, bool [n]."""
-        known = (labels != UNKNOWN).nonzero().squeeze(1)
-        before, after = [labels[:0].bool()], [labels[:0].bool()]
+    def cross_validate(self, images: Tensor, labels: Tensor) -> Validation:
+        known, trials = (labels != UNKNOWN).nonzero().squeeze(1), []
         for fold in few_shot.folds(labels[known]):
             held = known[fold]
             rest = torch.ones_like(labels, dtype=torch.bool).index_fill_(0, held, False)
-            if _is_enough(labels[rest]):
-                adapted = self.fit(images[rest], labels[rest])
-                for hits, contents in ((before, self.contents), (after, adapted)):
-                    hits.append(self._best(contents, images[held]).indices[:, 0] == labels[held])
-        return torch.cat(before), torch.cat(after)
+            adapted = self.fit(images[rest], labels[rest])
+            before, after = (self._best(c, images[held]) for c in (self.contents, adapted))
+            hits = (top.indices[:, 0] == labels[held] for top in (before, after))
+            trials.append((*hits, (before.logits - after.logits)[:, 0]))
+        if not trials:
+            return Validation()
+        old, new, losses = map(torch.cat, zip(*trials, strict=True))
+        return Validation(len(old), int(old.sum()), int(new.sum()), float(losses.mean()))
 
     def warn_if_foreign(self, images: Tensor) -> None:
         """A bare array does not name its model, so only its cosines can tell."""
@@ -131,20 +146,16 @@ class Adapter:
         packed = ops.pack_weights(weights, dtype=old.weights.dtype).to("cpu")
         return replace(old, weights=packed, counts=counts)
 
-    def _levelled(self, adapted: Contents, images: Tensor) -> Contents:
-        """Move all logits alike, so that the best one's mean on these pictures stays as it was.
-
-        Sigmoids and thresholds on the cosine then keep their meaning.
-        """
-        some = _sampled(images)
-        before, after = (self._best(c, some).logits.mean() for c in (self.contents, adapted))
-        offset = ((before - after) / adapted.model.scale * Sample(some, ridge=1).constant()).cpu()
-        return replace(
-            adapted, offset=offset if adapted.offset is None else adapted.offset + offset
-        )
-
     def _best(self, contents: Contents, images: Tensor) -> ops.TopK:
         return contents.head(self.backend).to(images.device)(images, 1)
+
+
+def _raised(contents: Contents, logits: float, images: Tensor) -> Contents:
+    """With that much added to every class's logit, for pictures like these."""
+    with own_precision(images.device):
+        constant = Sample(_sampled(images), ridge=1).constant().cpu()
+    offset = logits / contents.model.scale * constant
+    return replace(contents, offset=offset if contents.offset is None else contents.offset + offset)
 
 
 def _sampled(images: Tensor) -> Tensor:
@@ -159,12 +170,8 @@ def _has_unlabelled(labels: Tensor) -> bool:
     return int((labels == UNKNOWN).sum()) >= FEWEST_PICTURES
 
 
-def _is_enough(labels: Tensor) -> bool:
-    return _has_examples(labels) or _has_unlabelled(labels)
-
-
 def _check_enough(labels: Tensor) -> None:
-    if not _is_enough(labels):
+    if not (_has_examples(labels) or _has_unlabelled(labels)):
         unlabelled = int((labels == UNKNOWN).sum())
         raise PreferError(
             f"adapting needs at least {FEWEST_PICTURES} unlabelled pictures, or examples of two "
@@ -172,15 +179,15 @@ def _check_enough(labels: Tensor) -> None:
         )
 
 
-def _report(before: Tensor, after: Tensor) -> None:
-    if not len(before):
+def _report(validation: Validation) -> None:
+    examples, before, after, _ = validation
+    if not examples:
         log.info("no cross-validated accuracy: that needs two labelled examples of a class")
         return
-    old, new = (100 * float(hits.float().mean()) for hits in (before, after))
     log.log(
-        logging.INFO if new >= old else logging.WARNING,
+        logging.INFO if after >= before else logging.WARNING,
         "cross-validated accuracy on %s examples: %.1f%% before, %.1f%% after",
-        *(f"{len(before):,}", old, new),
+        *(f"{examples:,}", 100 * before / examples, 100 * after / examples),
     )
 
 

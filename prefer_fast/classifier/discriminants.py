@@ -11,7 +11,7 @@ from torch import Tensor
 SCALE = 100.0
 
 _LEAST_VARIANCE = 1e-6
-_BIAS_PSEUDO_COUNT = 4
+_SHRINKAGE = 0.25  # as a share of the sample
 
 
 class Discriminants(NamedTuple):
@@ -54,7 +54,8 @@ class Sample:
         `sums` and `counts` are those of `classes` [A]. The other classes have no images.
         """
         means = weights @ self.mean
-        totals, others = self.size * means, torch.full_like(means, self.size + _BIAS_PSEUDO_COUNT)
+        # Shrunk towards zero: where one class fills the sample, the others are mostly its own too.
+        totals, others = self.size * means, torch.full_like(means, self.size * (1 + _SHRINKAGE))
         totals[classes] -= torch.linalg.vecdot(weights[classes], sums) + counts * means[classes]
         others[classes] -= counts
         return SCALE * totals / others

@@ -30,6 +30,7 @@ _PSEUDO_COUNT = 25
 # Below this share of a typical class's size, a class is probably absent. Above it, too greedy.
 _RARE_SHARE = 0.4
 _RARE_PENALTY, _GREEDY_PENALTY = 2.0, 0.4
+_MOST_PENALTY = 1.0  # in the result, so that a class with no picture can still win
 
 
 class _Candidates:
@@ -138,4 +139,4 @@ def _matching_biases(logits: Tensor, beliefs: Tensor, candidates: _Candidates) -
     for _ in range(_ROUNDS):
         found = candidates.counts((_SHARPNESS * (logits + biases[candidates.slots])).softmax(1))
         biases += ((wanted + 1) / (found + 1)).log() / _SHARPNESS
-    return biases
+    return biases.clamp(min=-_MOST_PENALTY)

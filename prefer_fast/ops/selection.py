@@ -103,7 +103,9 @@ def select(
     return _select(checked, rule, centre, torch.float32, _engine(backend, embeddings), refit)
 
 
-def prune(weights: Tensor, counts: Tensor, refit: Refit, thorough: bool, backend: Backend) -> Tensor:
+def prune(
+    weights: Tensor, counts: Tensor, refit: Refit, thorough: bool, backend: Backend
+) -> Tensor:
     """Any float32 weights [C, F], cut down to int64 `counts` [C] channels a class and refitted."""
     return _prune(weights, counts, refit, _engine(backend, weights), thorough)[1]
 

@@ -22,13 +22,21 @@ def embed(texts):
 
 
 def stable_matrix(plain, domains):
-    """method.md's rule in float64, for classes with any number of prompts."""
+    """method.md's rule in float64, without a refit, for classes with any number of prompts."""
     ensemble = torch.nn.functional.normalize(plain + torch.stack([d.sum(0) for d in domains]))
     error = torch.stack([(d.var(0) / len(d)).sqrt() if len(d) > 1 else 0 * d[0] for d in domains])
     centre = ensemble.mean(0)
-    return (centre + (ensemble - centre) * ((ensemble - centre).abs() > error)).T
+    signal = ensemble - centre
+    noise = error.minimum(0.2 * signal.square().mean(1, keepdim=True).sqrt())
+    return (centre + signal * (signal.abs() > noise)).T
 
 
+@pytest.fixture
+def no_projection(monkeypatch):
+    monkeypatch.setattr(pf.Encoder, "image_projection", None)
+
+
+@pytest.mark.usefixtures("no_projection")
 def test_predictions_follow_the_stable_rule_in_float64(encoder):
     built = pf.Classifier.build(ANIMALS, encoder, templates=TEMPLATES, weights="float32")
     plain = embed([f"a photo of a {name}" for name in ANIMALS])
@@ -43,6 +51,7 @@ def test_predictions_follow_the_stable_rule_in_float64(encoder):
     assert 0 < built.counts.min() <= built.counts.float().mean() < 48
 
 
+@pytest.mark.usefixtures("no_projection")
 def test_classes_may_have_different_numbers_of_sentences(encoder):
     counts = dict(zip(ANIMALS, [2, 4, 1, 4, 3, 2, 1], strict=True))
     prompts = {name: [t.format(name) for t in TEMPLATES[:n]] for name, n in counts.items()}
@@ -69,7 +78,10 @@ def test_building_in_chunks_equals_selecting_at_once(encoder, options):
     labels, templates = many_labels(90), [f"view {n} of a {{}}" for n in range(199)]
     built = pf.Classifier.build(labels, encoder, templates=templates, weights="float32", **options)
     embeddings = encoder.embed_templates(labels, ["a photo of a {}", *templates])
-    selection = pf.select_channels(embeddings[:, 0], embeddings[:, 1:], **options)
+    projection = None if "method" in options else encoder.image_projection
+    selection = pf.select_channels(
+        embeddings[:, 0], embeddings[:, 1:], projection=projection, **options
+    )
     assert torch.equal(built.counts, selection.counts)
     torch.testing.assert_close(built.contents.weights.dense(), selection.weights)
 

@@ -12,9 +12,6 @@ REFERENCE = {
     ("paper", None): {"ViT-B-16": 18.95, "RN50": 17.29},
     ("paper", 0.75): {"ViT-B-16": 95.95, "RN50": 91.77},
     ("ensemble", None): {"ViT-B-16": 96.93, "RN50": 93.31},
-    ("stable", None): {"ViT-B-16": 96.98, "RN50": 93.29},
-    ("stable", 0.5): {"ViT-B-16": 96.70, "RN50": 92.38},
-    ("stable", 0.25): {"ViT-B-16": 96.41, "RN50": 91.41},
 }
 
 
@@ -24,15 +21,29 @@ def model(request):
 
 
 @pytest.fixture(scope="module")
-def top1(shared_data, model):
-    """Builds a classifier for a data set and gives the mean of its domains' accuracies."""
+def build(shared_data, model):
+    """Builds a classifier for a data set, and gives the data too."""
     encoder = pf.Encoder(model, precision="float32")
 
+    def build(name, **options):
+        data = dict(np.load(shared_data / "embeddings" / f"{name}.{model}.npz"))
+        return pf.Classifier.build(data["class_names"], encoder, **options), data
+
+    return build
+
+
+def hits_of(classifier, data):
+    best = classifier.predict_embeddings(data["embeddings"], k=1).indices[:, 0].cpu().numpy()
+    return best == data["labels"]
+
+
+@pytest.fixture(scope="module")
+def top1(build):
+    """The mean of a data set's domains' accuracies."""
+
     def top1(name, **options):
-        data = np.load(shared_data / "embeddings" / f"{name}.{model}.npz")
-        classifier = pf.Classifier.build(data["class_names"], encoder, **options)
-        best = classifier.predict_embeddings(data["embeddings"], k=1).indices[:, 0].cpu().numpy()
-        hits, domains = best == data["labels"], data["domains"]
+        classifier, data = build(name, **options)
+        hits, domains = hits_of(classifier, data), data["domains"]
         return 100 * np.mean([hits[domains == domain].mean() for domain in np.unique(domains)])
 
     return top1
@@ -50,6 +61,34 @@ def test_the_reference_figures_on_pacs(top1, shared_data, model, method, keep):
 @pytest.mark.parametrize("name", ["pacs", "geirhos16"])
 def test_the_default_beats_zero_shot(top1, name):
     assert top1(name) > top1(name, method="zero-shot") + 0.5
+
+
+def test_refitted_masks_stay_near_the_ensemble(top1, shared_data, model):
+    unmasked, path = (
+        top1("pacs", method="ensemble"),
+        shared_data / "embeddings" / f"pacs.{model}.npz",
+    )
+    assert top1("pacs") == pytest.approx(unmasked, abs=0.1)
+    assert top1("pacs", keep=0.5) == pytest.approx(unmasked, abs=0.3)
+    assert top1("pacs", keep=0.1, calibration=path) == pytest.approx(unmasked, abs=0.7)
+
+
+def test_adapting_to_sketches_helps_on_others_and_spares_absent_classes(build):
+    classifier, data = build("pacs")
+    sketches = np.random.default_rng(0).permutation(np.flatnonzero(data["domains"] == "sketch"))
+    given, others = sketches[:600], sketches[600:]
+    images, labels, before = (
+        data["embeddings"][given],
+        data["labels"][given],
+        hits_of(classifier, data),
+    )
+    for told in (None, labels):
+        after = hits_of(classifier.adapt(images, told), data)
+        assert after[others].mean() > before[others].mean() + 0.005
+    absent = others[data["labels"][others] >= 3]
+    for told in (None, labels[labels < 3]):
+        after = hits_of(classifier.adapt(images[labels < 3], told), data)
+        assert after[absent].mean() > 0.75 * before[absent].mean()
 
 
 def test_int8_costs_little(top1):

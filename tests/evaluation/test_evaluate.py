@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 
 import prefer_fast as pf
+from prefer_fast.evaluation.adaptation import logistic_probe
 from prefer_fast.evaluation.benchmarks import DOMAIN_NET, PACS, reported
 from prefer_fast.evaluation.findings import group_by
 from tests.engine.conftest import ANIMALS
@@ -71,8 +72,9 @@ def test_every_analysis_in_one_command(run, results, stored, tmp_path):
     result = run("evaluate", stored, "--analysis", "all", "--draws", 2, "--plots", "a/b")
     for title in ("zoo: top-5", "Table 2", "Table 3", "Figure 3", "Figure 4", "share of channels"):
         assert title in result.out
+    assert "4 a class: logistic probe" in result.out
     assert "reported" not in result.out
-    for name in ("figure3", "figure4", "channels"):
+    for name in ("figure3", "figure4", "channels", "masks"):
         assert len(Image.open(tmp_path / "a" / "b" / f"{name}.png").getcolors(1 << 24)) > 100
     # The longer bank that figure 3 draws from must not leak into the default.
     assert run("evaluate", stored).out in result.out
@@ -105,6 +107,34 @@ def test_the_channel_curve_ends_at_the_baselines(results, stored):
     assert top1["stable", 100] == pytest.approx(top1["ensemble", None])
     assert top1["stable", 1] < top1["stable", 25]
     assert top1["paper", 100] == pytest.approx(top1["zero-shot", None], abs=0.5)
+
+
+def test_masks_and_adapt_score_what_the_classifier_would(results, stored, arrays, model_folder):
+    options = "--analysis", "masks", "--analysis", "adapt", "--keep", 12, "--draws", 2
+    records = group_by(results(stored, *options), "analysis")
+    encoder, images = pf.Encoder(model_folder), arrays["embeddings"]
+    masks = {(record["method"], record["calibration"]): record for record in records["masks"]}
+    calibrated = pf.Classifier.build(ANIMALS, encoder, keep=12, calibration=images)
+    assert masks["stable, keep 12", "scored"]["top1"] == pytest.approx(
+        accuracies(calibrated, arrays)[2, 0]
+    )
+    sizes = [masks["stable, keep 12, int8", None][f"{place}_bytes"] for place in ("file", "memory")]
+    assert sizes == [12 + 48 / 8 + 4, 48 + 4]
+    built = pf.Classifier.build(ANIMALS, encoder)
+    adapted = [accuracies(built.adapt(part), arrays) for part in np.split(images, [50])]
+    found = group_by(records["adapt"], "setting")["the same images"]
+    expected = accuracies(built, arrays)[2, 0], (adapted[0][0, 0] + adapted[1][1, 0]) / 2
+    assert [record["top1"] for record in found] == pytest.approx(expected, abs=0.2)
+
+
+def test_the_logistic_probe_is_scikit_learns(arrays):
+    linear = pytest.importorskip("sklearn.linear_model")
+    images, labels = torch.tensor(arrays["embeddings"]).float(), torch.tensor(arrays["labels"])
+    expected = linear.LogisticRegression(C=10).fit(images[:50], labels[:50]).predict(images[50:])
+    assert (
+        np.mean(logistic_probe(images[:50], labels[:50], images[50:], 0.1).numpy() == expected)
+        > 0.98
+    )
 
 
 def test_reported_figures_belong_to_a_model_and_a_benchmark():

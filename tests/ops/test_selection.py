@@ -109,13 +109,20 @@ def test_stable_keeps_what_exceeds_its_standard_error(backend, shape, dtype):
     text, total, spread = exact_moments(*inputs)
     ensembles = (text + total) / np.linalg.norm(text + total, axis=1, keepdims=True)
     signal = on_device(ensembles - ensembles.mean(0))
-    margin = signal.abs() - on_device(np.sqrt(spread / shape[1]))
+    ceiling = 0.2 * signal.square().mean(1, keepdim=True).sqrt()
+    margin = signal.abs() - on_device(np.sqrt(spread / shape[1])).minimum(ceiling)
     selection = select_channels(*inputs, backend=backend)
     assert ((selection.mask == (margin > 0)) | (margin.abs() < 1e-6)).all()
     assert torch.equal(selection.counts, selection.mask.sum(1))
     assert selection.weights.dtype == dtype
     assert_close(selection.weights, signal * selection.mask, 1e-6 + torch.finfo(dtype).eps / 2)
     assert_close(selection.centre, on_device(ensembles.mean(0)), 1e-6)
+
+
+def test_look_alike_classes_keep_most_channels(backend):
+    text = torch.nn.functional.normalize(unit(200) + unit(4, 200, seed=1) / 50)
+    domains = text[:, None] + unit(30, 200, seed=2)  # the domains move every class alike
+    assert select_channels(text, domains, backend=backend).counts.min() > 150
 
 
 def test_a_lone_class_is_its_own_centre(backend):
