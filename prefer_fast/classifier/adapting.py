@@ -61,7 +61,8 @@ def adapt_to(
     images, usable = map(torch.cat, zip(*embedded, strict=True))
     del embedded
     images, positions = images.to(classifier.device), positions[usable].to(classifier.device)
-    adapter = Adapter(classifier.contents, classifier.backend)
+    _check_enough(positions)
+    adapter = Adapter(classifier.contents, classifier.backend).tuned(images, positions)
     adapter.warn_if_foreign(images)
     adapted = adapter.fit(images, positions)
     if (positions != UNKNOWN).any():
@@ -87,10 +88,20 @@ class Adapter:
 
     contents: Contents
     backend: Backend
+    strength: float = few_shot.STRENGTHS[0]
+
+    def tuned(self, images: Tensor, labels: Tensor) -> "Adapter":
+        """With the strength that suits these examples."""
+        if not _has_examples(labels):
+            return self
+        classes, own = labels[labels != UNKNOWN].unique(return_inverse=True)
+        weights = self.contents.weights.rows(classes.cpu()).to(images.device).dense()
+        with own_precision(images.device):
+            examples = weights - weights.mean(0), images[labels != UNKNOWN], own
+            return replace(self, strength=few_shot.choose_strength(*examples, self.backend))
 
     def fit(self, images: Tensor, labels: Tensor) -> Contents:
         """The same classes, with as many channels each and the same type of weights."""
-        _check_enough(labels)
         with own_precision(images.device):
             adapted = self._stored(self._learn(images, labels), images)
         # The best logit keeps its mean, so that sigmoids and thresholds keep their meaning.
@@ -128,9 +139,8 @@ class Adapter:
         common = weights.mean(0)  # not zero once the labels have been edited
         weights -= common
         if _has_examples(labels):
-            examples = images[labels != UNKNOWN], labels[labels != UNKNOWN]
-            strength = few_shot.choose_strength(weights, *examples, self.backend)
-            weights = few_shot.learn(weights, *examples, strength)
+            known = labels != UNKNOWN
+            weights = few_shot.learn(weights, images[known], labels[known], self.strength)
         if _has_unlabelled(labels):
             weights = self_training.learn(weights, images, labels, self.backend)
         return weights.add_(common)

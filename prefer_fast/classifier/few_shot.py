@@ -13,7 +13,7 @@ _RIDGE = 1.0
 _PSEUDO_COUNT = 7
 _DEBIASING = 0.5
 # What the examples weigh beside the text. The first holds unless another is clearly better.
-_STRENGTHS = (1.0, 2.0, 4.0, 8.0)
+STRENGTHS = (1.0, 2.0, 4.0, 8.0)
 _FOLDS = 5
 
 
@@ -41,20 +41,19 @@ def folds(labels: Tensor) -> Iterator[Tensor]:
 
 
 def choose_strength(weights: Tensor, images: Tensor, labels: Tensor, backend: Backend) -> float:
-    """By cross-validation among the classes that have examples.
+    """By cross-validation. `weights` must be of those classes alone that have examples.
 
     Among all classes, it would only pay to crowd out those that have none.
     """
-    classes, own = labels.unique(return_inverse=True)
-    text, hits = weights[classes], []
-    for held in folds(own):
-        plain, learned = (learn(text, images[~held], own[~held], strength) for strength in (0, 1))
-        tried = (plain.lerp(learned, strength) for strength in _STRENGTHS)
+    hits = []
+    for held in folds(labels):
+        plain, learned = (learn(weights, images[~held], labels[~held], end) for end in (0, 1))
+        tried = (plain.lerp(learned, strength) for strength in STRENGTHS)
         best = [ops.masked_topk(images[held], w, k=1, backend=backend).indices for w in tried]
-        hits.append(torch.cat(best, 1) == own[held, None])
+        hits.append(torch.cat(best, 1) == labels[held, None])
     if not hits:
-        return _STRENGTHS[0]
+        return STRENGTHS[0]
     right = torch.cat(hits).float()
     changes = right - right[:, :1]
     # The net gain over the first strength, less its standard error.
-    return _STRENGTHS[int((changes.sum(0) - changes.norm(dim=0)).argmax())]
+    return STRENGTHS[int((changes.sum(0) - changes.norm(dim=0)).argmax())]

@@ -117,7 +117,8 @@ def _scores(evaluator: Evaluator, adapter: Adapter, trial: Trial) -> dict[str, f
     """Each method's top-1, in percent."""
     images, labels = evaluator.images[trial.given], evaluator.labels[trial.given]
     told = labels if trial.labelled else torch.full_like(labels, UNKNOWN)
-    adapted = adapter.fit(images.to(evaluator.encoder.device), told.to(evaluator.encoder.device))
+    given = images.to(evaluator.encoder.device), told.to(evaluator.encoder.device)
+    adapted = adapter.tuned(*given).fit(*given)
     scores = {
         method: 100 * float(evaluator.matches(contents, trial.scored).mean())
         for method, contents in (("unadapted", adapter.contents), ("adapted", adapted))

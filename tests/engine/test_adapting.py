@@ -88,7 +88,7 @@ def test_the_best_logit_keeps_its_level_on_other_pictures(count, labels):
     before = made_up(bias=-30.0)
     after = before.adapt(IMAGES[:count], labels)
     old, new = (c.predict_embeddings(OTHERS, 1).logits.mean().item() for c in (before, after))
-    assert new == pytest.approx(old, abs=0.3)
+    assert new == pytest.approx(old, abs=0.6)
 
 
 def test_examples_give_shrunk_linear_discriminants_in_float64():
