@@ -6,29 +6,37 @@ Its functions mirror the launchers in `prefer_kernels`, whose docstrings give th
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag, mse_loss
+from torch.nn.functional import embedding_bag
 
 from prefer_fast.choices import Score
 from prefer_fast.ops import reference
 from prefer_fast.ops.chunks import row_chunks
 from prefer_fast.ops.inputs import all_finite
 
+_UNREDUCED = 0
+
 
 def _moments(text: Tensor, domains: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The sum and variance over domains, float32 [C, F], and whether an input was not finite."""
     classes, count, channels = domains.shape
     sums, squares = (text.new_empty(text.shape, dtype=torch.float32) for _ in range(2))
-    bags = torch.arange(classes * count, device=text.device).view(classes, count)
+    chunks = list(row_chunks(classes, count * channels, text.device))
+    # One buffer for all chunks, since a new one's pages cost as much as the arithmetic.
+    buffer = sums.new_empty(chunks[0].stop, count, channels)
+    bags = torch.arange(len(buffer) * count, device=text.device).view(-1, count)
 
     def total(piece: Tensor) -> Tensor:
         # On a CPU this is over twice as fast as a sum across the middle dimension.
-        return embedding_bag(bags[: len(piece)], piece.reshape(-1, channels), mode="sum")
+        return embedding_bag(bags[: len(piece)], piece.view(-1, channels), mode="sum")
 
-    for rows in row_chunks(classes, count * channels, text.device):
-        piece = domains[rows].float().contiguous()
+    for rows in chunks:
+        piece, scratch = domains[rows], buffer[: rows.stop - rows.start]
+        if piece.dtype != torch.float32 or not piece.is_contiguous():
+            piece = scratch.copy_(piece)
         sums[rows] = summed = total(piece)
         means = summed.div_(count)[:, None].expand_as(piece)
-        squares[rows] = total(mse_loss(piece, means, reduction="none"))
+        # Unreduced, this loss is the squared difference in one pass.
+        squares[rows] = total(torch.ops.aten.mse_loss.out(piece, means, _UNREDUCED, out=scratch))
     return sums, squares.div_(max(count - 1, 1)), ~(all_finite(text) & all_finite(sums))
 
 
