@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
-from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -201,21 +200,26 @@ def _report(validation: Validation) -> None:
     )
 
 
+def _plain(value: Any) -> Any:
+    """An array or a tensor as Python's own lists and numbers."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def _positions(vocabulary: Vocabulary, labels: ExampleLabels | None, count: int) -> Tensor:
     """Each picture's class, int64 [N]. Of a repeated name it is the first, which wins their tie."""
     if labels is None:
         return torch.full((count,), UNKNOWN, device="cpu")
     if isinstance(labels, str | bytes | Mapping | Set) or not np.iterable(labels):
         raise PreferError(f"labels must be a list with one for each picture; got {quote(labels)}")
-    keys: list[Any] = labels.tolist() if hasattr(labels, "tolist") else list(labels)
+    keys = [_plain(key) for key in _plain(labels)]
     if len(keys) != count:
         raise PreferError(f"there are {len(keys):,} labels for {count:,} pictures")
     for key in keys:
-        if isinstance(key, bool) or not isinstance(key, str | Integral | None):
+        if isinstance(key, bool) or not isinstance(key, str | int | None):
             raise PreferError(f"a label is a name, an id, a position or None; got {quote(key)}")
     distinct = dict.fromkeys(keys)
     names = [key for key in distinct if isinstance(key, str)]
-    numbers = [int(key) for key in distinct if isinstance(key, Integral)]
+    numbers = [key for key in distinct if isinstance(key, int)]
     lookup = ClassLookup(vocabulary, names)
     if unknown := [name for name in names if not lookup.find(name)]:
         raise PreferError(f"the classifier has no class {quote_some(unknown)}")

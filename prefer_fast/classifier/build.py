@@ -43,8 +43,7 @@ class Builder:
         images = self._calibration_images()
         if world.size > 1:
             steps = [content_hash(self._inputs(chunk)) for chunk in chunks]
-            world.agree("their calibration", None if images is None else len(images))
-            world.agree("their labels or settings", content_hash(steps))
+            world.agree("their labels or settings", content_hash([steps, images is None]))
         summaries, (mean, plain_mean) = self._summarise_share()
         centre = centre_for(self.rule, mean.clone()) if base is None else base.centre
         spread = None if base is None else base.spread

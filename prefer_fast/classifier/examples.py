@@ -46,7 +46,7 @@ class Pictures:
         else:
             self._sources = as_image_list(examples)
             if self._sources and all(map(_holds_floats, self._sources)):
-                self._stored = as_embeddings([as_embeddings(row).cpu()[0] for row in self._sources])
+                self._stored = _joined([as_embeddings(part) for part in self._sources])
         if self._stored is not None and self._stored.shape[1:] != (model.channels,):
             raise PreferError(
                 f"the embeddings have shape {list(self._stored.shape)}, but this classifier takes "
@@ -95,6 +95,12 @@ def read_embeddings(path: Path, model: ModelIdentity) -> Tensor:
             raise PreferError(f"{path} names the model {file.model}, not {model}")
         file.check_model(model)
         return file.batch(range(len(file.rows))).embeddings
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    if len({part.shape[1:] for part in parts}) > 1:
+        raise PreferError("the embeddings differ in length; were some made by another model?")
+    return torch.cat([part.cpu() for part in parts])
 
 
 def _holds_floats(value: object) -> bool:

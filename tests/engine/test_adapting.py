@@ -158,9 +158,14 @@ def test_every_way_to_give_embeddings_and_labels_agrees(tmp_path, caplog):
     names = pf.Vocabulary(["Sea_Lion", "b", "c", "d", "e", "b"], list("uvwxyz"))
     classifier, labels = made_up(names=names), LABELS[:24]
     expected = classifier.adapt(IMAGES[:24], labels).matrix()
-    keys = [["sea lion", "b", "w", 3, np.int64(4), "z"][label] for label in labels]
+    keys = [["sea lion", "b", "w", torch.tensor(3), np.int64(4), "z"][label] for label in labels]
     np.save(tmp_path / "e.npy", IMAGES[:24].numpy())
-    for images in (list(IMAGES[:24]), IMAGES[:24].tolist(), tmp_path / "e.npy"):
+    for images in (
+        list(IMAGES[:24]),
+        IMAGES[:24].split(5),
+        IMAGES[:24].tolist(),
+        tmp_path / "e.npy",
+    ):
         assert torch.equal(classifier.adapt(images, iter(keys)).matrix(), expected)
     spoiled = torch.cat([IMAGES[:1] / 0, IMAGES[:24]])
     assert torch.equal(classifier.adapt(spoiled, ["c", *keys]).matrix(), expected)

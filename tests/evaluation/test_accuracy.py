@@ -73,6 +73,7 @@ def test_refitted_masks_stay_near_the_ensemble(top1, shared_data, model):
     assert top1("pacs", keep=0.1, calibration=path) == pytest.approx(unmasked, abs=0.7)
 
 
+@pytest.mark.parametrize("model", ["ViT-B-16"], indirect=True)
 def test_adapting_to_sketches_helps_on_others_and_spares_absent_classes(build):
     classifier, data = build("pacs")
     sketches = np.random.default_rng(0).permutation(np.flatnonzero(data["domains"] == "sketch"))

@@ -92,7 +92,13 @@ def run_selection():
     for with_errors in (False, True):
         kernels.ensemble(text, domains, with_errors)
     budgets = empty(1, dtype=torch.int64)
-    for centre, budget in [(text[0], None), (text[0], 1), (None, None), (None, budgets)]:
+    for centre, budget in [
+        (text[0], None),
+        (text[0], 1),
+        (text[0], budgets),
+        (None, None),
+        (None, budgets),
+    ]:
         kernels.select(text, text, centre, budget, SINGLE)
 
 
