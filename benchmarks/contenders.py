@@ -239,7 +239,7 @@ def _summary(text: Tensor, domains: Tensor) -> tuple[Tensor, Tensor]:
 def _stable(text: Tensor, domains: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     ensembles, errors = _summary(text, domains)
     signal = ensembles - ensembles.mean(0)
-    mask = signal.abs() > errors
+    mask = reference.above_noise(signal, errors)
     return mask, (signal * mask).to(text.dtype), mask.sum(1)
 
 
@@ -267,7 +267,7 @@ def _selection(case: Case, device: torch.device, baselines: Collection[str]) -> 
         chunks = spans(case.classes, 4096)
         total = sum(_summary(text[rows], domains[rows].float())[0].sum(0) for rows in chunks)
         ensembles, errors = _summary(text[head], domains[head].double())
-        expected = (ensembles - total / case.classes).abs() > errors
+        expected = reference.above_noise(ensembles - total / case.classes, errors)
 
     def is_right(name: str, answer: Any) -> bool:
         # The baselines sum in the type of their inputs, which moves some borderline channels.

@@ -8,13 +8,18 @@ from prefer_fast.errors import PreferError
 if TYPE_CHECKING:
     from prefer_fast.classifier.api import Classifier
     from prefer_fast.classifier.prediction import Prediction
-    from prefer_fast.encoders import Encoder
+    from prefer_fast.encoders import Encoder, EncoderProtocol
     from prefer_fast.images import find_images
+    from prefer_fast.jobs.classify import classify_files
+    from prefer_fast.jobs.embed import embed_files
     from prefer_fast.labels import Vocabulary, read_labels
     from prefer_fast.ops import (
+        GroupTopK,
         Selection,
         TopK,
         channel_scores,
+        group_classes,
+        grouped_topk,
         masked_logits,
         masked_topk,
         pack_weights,
@@ -25,14 +30,20 @@ if TYPE_CHECKING:
 __all__ = [
     "Classifier",
     "Encoder",
+    "EncoderProtocol",
+    "GroupTopK",
     "Prediction",
     "PreferError",
     "Selection",
     "TopK",
     "Vocabulary",
     "channel_scores",
+    "classify_files",
+    "embed_files",
     "find_images",
     "generate_prompts",
+    "group_classes",
+    "grouped_topk",
     "masked_logits",
     "masked_topk",
     "pack_weights",
@@ -45,6 +56,9 @@ _HOMES = {
     "Classifier": "classifier.api",
     "Prediction": "classifier.prediction",
     "Encoder": "encoders",
+    "EncoderProtocol": "encoders",
+    "classify_files": "jobs.classify",
+    "embed_files": "jobs.embed",
     "find_images": "images",
     "Vocabulary": "labels",
     "read_labels": "labels",

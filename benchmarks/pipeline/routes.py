@@ -19,9 +19,7 @@ from safetensors.torch import save_file
 from benchmarks.pipeline.bench import Bench
 from benchmarks.pipeline.building import imagenet_names, made_up_labels
 from benchmarks.pipeline.classifying import jpegs
-from prefer_fast import Classifier, Encoder, find_images
-from prefer_fast.jobs.classify import classify_files
-from prefer_fast.jobs.embed import embed_files
+from prefer_fast import Classifier, Encoder, classify_files, embed_files, find_images
 
 _USUAL_SHARD = 10_000
 _TINY_MODEL = {

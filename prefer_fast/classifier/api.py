@@ -13,7 +13,7 @@ from torch import Tensor
 
 from prefer_fast import choices, ops
 from prefer_fast.choices import Backend, Precision
-from prefer_fast.classifier import file_format, state
+from prefer_fast.classifier import adapting, file_format, state
 from prefer_fast.classifier.asking import Answerer, Question, answerer_for
 from prefer_fast.classifier.build import Builder
 from prefer_fast.classifier.choosing import Classes, find_classes
@@ -74,6 +74,7 @@ class Classifier:
         prompts: Prompts = None,
         verbatim: bool = False,
         weights: choices.WeightType = "float16",
+        calibration: adapting.Examples | None = None,
         device: DeviceLike = None,
         precision: Precision = "auto",
         backend: Backend = "auto",
@@ -97,6 +98,7 @@ class Classifier:
             prompts: Each label's own sentences instead, or a prompt file.
             verbatim: Encode each label just as it is, with no template.
             weights: The type that weights are stored in.
+            calibration: Unlabelled pictures or their embeddings, for `stable` to fit its masks to.
             device: By default the model's own, or else CUDA where there is one.
             precision: What the encoders compute in.
             backend: `auto` is Triton on a GPU that it supports, and otherwise PyTorch.
@@ -118,7 +120,7 @@ class Classifier:
             report_repeats(vocabulary)
             class_prompts.report(encoder, is_whole=True)
         source, dtype = EncodedPrompts(class_prompts, encoder), getattr(torch, weights)
-        builder = Builder(source, rule, dtype, backend, world, progress, checkpoints)
+        builder = Builder(source, rule, dtype, backend, world, progress, checkpoints, calibration)
         return cls(builder.build(), encoder, device, precision, backend)
 
     @classmethod
@@ -133,6 +135,7 @@ class Classifier:
         elbow: choices.Elbow = "chord",
         score: choices.Score = "combined",
         weights: choices.WeightType = "float16",
+        calibration: Array | PathLike | None = None,
         scale: float = 100.0,
         device: DeviceLike = None,
         backend: Backend = "auto",
@@ -144,6 +147,7 @@ class Classifier:
             labels: As for `build`, in the order of the rows.
             class_embeddings: [C, F], a tensor or an array, which may be memory-mapped.
             domain_embeddings: [C, D, F] likewise: each class in D domains.
+            calibration: Unlabelled image embeddings [N, F], or a file of them, as for `build`.
             scale: What cosines are multiplied by before the softmax.
 
         The other arguments are as for `build`.
@@ -155,7 +159,9 @@ class Classifier:
         device = resolve_device(device)
         source = GivenEmbeddings(vocabulary, class_embeddings, domain_embeddings, scale, device)
         report_repeats(vocabulary)
-        builder = Builder(source, rule, getattr(torch, weights), backend, World(), progress, None)
+        builder = Builder(
+            source, rule, getattr(torch, weights), backend, World(), progress, None, calibration
+        )
         return cls(builder.build(), None, device, "auto", backend)
 
     @classmethod
@@ -396,6 +402,22 @@ class Classifier:
             source, old.rule, old.weights.dtype, self.backend, World(), progress, checkpoints
         )
         return self.with_contents(state.join(old, builder.build(old), vocabulary))
+
+    def adapt(
+        self,
+        images: adapting.Examples,
+        labels: adapting.ExampleLabels | None = None,
+        *,
+        progress: bool = True,
+    ) -> "Classifier":
+        """A classifier that has learned from these pictures, or from their embeddings [N, F].
+
+        Args:
+            images: What `predict` takes, or embeddings or their file; 16 or more if unlabelled.
+            labels: Each one's class by name, id or position, or None where it is not known.
+            progress: Whether to show a bar on a terminal.
+        """
+        return self.with_contents(adapting.adapt(self, images, labels, progress))
 
     def subset(self, classes: Classes) -> "Classifier":
         """A classifier of these classes alone, by name, id, position or mask, in this order."""

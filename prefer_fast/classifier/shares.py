@@ -1,18 +1,16 @@
-"""One rank's share of a classifier's classes, read without the rest of the file.
-
-The file's checksum needs all of it, so its header also has one for each block of classes.
-"""
+"""One rank's share of a classifier's classes, read without the rest of the file."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from prefer_fast.classifier import file_format, state
+from prefer_fast.classifier.file_blocks import read_blocks
 from prefer_fast.classifier.state import Contents
 from prefer_fast.errors import PreferError
 from prefer_fast.labels import Vocabulary
 from prefer_fast.runtime.distributed import World
 from prefer_fast.runtime.files import PathLike
-from prefer_fast.runtime.tensor_file import checksum
+from prefer_fast.runtime.tensor_file import checksum, content_hash, open_record
 
 
 class Share(NamedTuple):
@@ -38,4 +36,18 @@ def take_share(whole: Contents, world: World) -> tuple[Contents, Share]:
 
 
 def read_share(path: PathLike, world: World) -> tuple[Contents, Share]:
+    with open_record(path, file_format.FORMAT, "mmap") as (file, notes, _):
+        if world.size > 1 and "blocks" in notes:
+            with file_format.refusing_invalid(path):
+                vocabulary = file_format.vocabulary_in(file.get_tensor("labels"))
+            own = own_classes(len(vocabulary), world)
+            with file_format.refusing_invalid(path):
+                record, held = read_blocks(file, notes, own)
+                for name in {"counts", "weights.scales"} & set(record.tensors):
+                    record.tensors[name] = record.tensors[name][held]
+                blocks = file_format.from_record(
+                    record, vocabulary.take(range(held.start, held.stop))
+                )
+            contents = state.take(blocks, [position - held.start for position in own])
+            return contents, Share(own.start, vocabulary, lambda: content_hash(notes["blocks"]))
     return take_share(file_format.load(path), world)

@@ -36,6 +36,9 @@ def build(
         float | None, Option(help="What their cosines are multiplied by.", show_default="100")
     ] = None,
     weights: Annotated[choices.WeightType, Option(help="How weights are stored.")] = "float16",
+    calibration: Annotated[
+        Path | None, Option(help="Unlabelled pictures, or their embeddings, to fit the masks to.")
+    ] = None,
     device: options.Device = None,
     precision: options.Precision = "auto",
     backend: options.Backend = "auto",
@@ -48,11 +51,14 @@ def build(
     if class_embeddings and (model or templates or prompts or verbatim or precision != "auto"):
         raise PreferError("--class-embeddings replaces the model, its precision and its prompts")
     protect_inputs(
-        output, [labels, templates, prompts, class_embeddings, domain_embeddings], CLASSIFIER
+        output,
+        [labels, templates, prompts, calibration, class_embeddings, domain_embeddings],
+        CLASSIFIER,
     )
     vocabulary = read_labels(labels, name_column=name_column, id_column=id_column)
     shared: Any = {"method": method or "stable", "keep": options.parse_keep(keep), "elbow": elbow}
     shared |= {"score": score, "weights": weights, "device": device, "backend": backend}
+    shared["calibration"] = calibration
 
     from prefer_fast.classifier.api import Classifier
     from prefer_fast.encoders.embedding_files import mapped_array

@@ -57,6 +57,12 @@ class Maker(NamedTuple):
         identity = ModelIdentity.from_json(notes["identity"]) if notes else None
         return cls(path, channels, texts.get("model"), identity)
 
+    def names_another(self, model: ModelIdentity) -> bool:
+        """Another program's file has only a name to go by."""
+        return bool(
+            self.model and model.name and not self.identity and self.model not in model.name
+        )
+
     def check(self, model: ModelIdentity) -> None:
         if self.channels != model.channels:
             raise PreferError(
@@ -66,7 +72,7 @@ class Maker(NamedTuple):
             raise PreferError(
                 f"{self.path} was made by {self.identity}, not with the {difference} of {model}"
             )
-        if self.model and model.name and not self.identity and self.model not in model.name:
+        if self.names_another(model):
             log.warning(
                 "%s names the model %s, but the classifier's is %s", self.path, self.model, model
             )
@@ -108,9 +114,6 @@ class EmbeddingsFile:
     def batch(self, rows: range) -> ImageBatch:
         errors = [self.errors.get(str(row)) for row in rows]
         return ImageBatch(as_embeddings(self.rows[rows.start : rows.stop]), errors)
-
-    def check_model(self, model: ModelIdentity) -> None:
-        self.maker.check(model)
 
 
 def open_embeddings(path: Path) -> AbstractContextManager[EmbeddingsFile]:

@@ -23,7 +23,10 @@ def describe(contents: Contents, path: Path, positions: list[int]) -> Record:
         "elbow": rule.elbow if rule.method == "paper" and rule.keep is None else None,
         "score": rule.score if rule.method == "paper" else None,
         "templates": contents.templates,
+        "calibrated": contents.spread is not None,
+        "adapted": contents.offset is not None,
         "classes": weights.shape[0],
+        "levels": 1 + max(map(len, contents.vocabulary.parents or [()])),
         "first_labels": contents.vocabulary.names[:5],
         "channels": weights.shape[1],
         "kept": {
@@ -60,12 +63,14 @@ def as_lines(facts: Record) -> list[str]:
     """The result of `describe`, for reading."""
     kept, templates = facts["kept"], facts["templates"]
     options = [f"{name} {facts[name]}" for name in ("keep", "elbow", "score") if facts[name]]
+    options += [name for name in ("calibrated", "adapted") if facts[name]]
     more = ", …" * (facts["classes"] > len(facts["first_labels"]))
     rows = [
-        ("model", facts["model"] or "loaded by the caller"),
+        ("model", facts["model"] or "none that has a name"),
         ("method", ", ".join([facts["method"], *options])),
-        ("prompts", "sentences" if templates is None else f"{len(templates)} domain templates"),
+        ("prompts", "its own" if templates is None else f"{len(templates)} domain templates"),
         ("classes", f"{facts['classes']:,}: {quote_some(facts['first_labels'])}{more}"),
+        *[("levels", str(facts["levels"]))] * (facts["levels"] > 1),
         ("channels", f"{facts['channels']:,}, of which {kept['percent']:.1f}% are kept"),
         ("per class", f"fewest {kept['fewest']}, median {kept['median']}, most {kept['most']}"),
         ("weights", f"{facts['weights']}, {facts['layout']}, {facts['weight_bytes']:,} bytes"),

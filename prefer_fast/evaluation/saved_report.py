@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from prefer_fast.evaluation.findings import Record
-from prefer_fast.evaluation.report import _write_csv as write_csv
-from prefer_fast.evaluation.report import _write_table as write_table
+from prefer_fast.evaluation.report import write_csv, write_table
 from prefer_fast.evaluation.settings import ReportFormat
 from prefer_fast.evaluation.tables import Table
 from prefer_fast.labels import quote_some

@@ -2,14 +2,13 @@
 
 import logging
 from functools import cache
-from importlib import import_module
-from types import ModuleType
 from typing import Literal
 
 import torch
 
 from prefer_fast.choices import Backend, check_choice
 from prefer_fast.errors import PreferError, first_line
+from prefer_fast.ops.engines import Kernels
 
 log = logging.getLogger("prefer_fast")
 
@@ -30,9 +29,11 @@ def resolve_backend(backend: str, device: torch.device | str) -> Literal["triton
 
 
 @cache
-def kernels() -> ModuleType:
+def kernels() -> Kernels:
     """Imported on first use, because the PyTorch back end must work without Triton."""
-    return import_module("prefer_kernels")
+    import prefer_kernels
+
+    return prefer_kernels
 
 
 @cache

@@ -1,7 +1,7 @@
 """Score images against groups of classes, such as the nodes on one level of a taxonomy."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from prefer_fast.ops import torch_groups
 from prefer_fast.ops.backends import kernels, resolve_backend
 from prefer_fast.ops.chunks import spans
 from prefer_fast.ops.custom_op import custom_op
+from prefer_fast.ops.engines import GroupEngine
 from prefer_fast.ops.grouping import FAN, Groups
 from prefer_fast.ops.inputs import Array, as_count, as_scale, check_device
 from prefer_fast.ops.packing import PackedWeights
@@ -97,8 +98,7 @@ def rank_groups(sums: Tensor, peaks: Tensor, k: int, sigmoid: bool, backend: Bac
     return GroupTopK(*_rank_groups(sums, peaks, k, sigmoid, backend))
 
 
-def _engine(backend: str, like: Tensor) -> Any:
-    """`prefer_kernels` or `torch_groups`, which offer the same functions."""
+def _engine(backend: str, like: Tensor) -> GroupEngine:
     return kernels() if resolve_backend(backend, like.device) == "triton" else torch_groups
 
 
@@ -143,6 +143,6 @@ def _rank_groups(sums: Tensor, peaks: Tensor, k: int, sigmoid: bool, backend: st
     engine = _engine(backend, sums)
     if sums.shape[0] == 0:
         return _empty_ranking(sums, peaks, k)
-    if engine is not torch_groups and k > engine.MAX_K:
+    if engine is not torch_groups and k > kernels().MAX_K:
         engine = torch_groups
     return engine.rank_groups(sums, peaks, k, sigmoid)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import groupby
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from prefer_fast import limits
 from prefer_fast.errors import PreferError
@@ -28,7 +28,7 @@ _FORMAT = Format("prefer-fast checkpoint", 1, limits.MAX_CLASSIFIER_BYTES)
 
 def replay(
     steps: Iterable[Step],
-    compute: Callable[[Any], Iterator[TensorRecord]],
+    compute: Callable[[Iterable[Step]], Iterator[TensorRecord]],
     inputs: Callable[[Step], object],
     folder: PathLike | None,
 ) -> Iterator[TensorRecord]:
@@ -43,8 +43,7 @@ def replay(
     Path(folder).mkdir(parents=True, exist_ok=True)
 
     def compute_lazily(located: Iterator[tuple[Step, Path]]) -> Iterator[TensorRecord]:
-        missing = (step for step, _ in located)
-        return compute(list(missing) if isinstance(steps, list) else missing)
+        return compute(step for step, _ in located)
 
     located = ((step, Path(folder, f"{content_hash(inputs(step))}.step")) for step in steps)
     # Reading ahead stops at a stored step, so a long run of them is never held.

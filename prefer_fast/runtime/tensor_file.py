@@ -1,8 +1,10 @@
 """A safetensors file with a JSON header, a format version and a checksum over all of it."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import xxhash
@@ -52,9 +54,7 @@ def checksum(tensors: dict[str, Tensor], header: str) -> str:
     return digest.hexdigest()
 
 
-def write_record(
-    path: PathLike, kind: Format, record: TensorRecord, scratch: object = None
-) -> None:
+def write_record(path: PathLike, kind: Format, record: TensorRecord) -> None:
     tensors = {name: tensor.contiguous() for name, tensor in record.tensors.items()}
     header = json.dumps({"format": kind.name, "version": kind.version, **record.notes})
     metadata = {_KEY: f"{checksum(tensors, header)} {header}"}
@@ -73,6 +73,20 @@ def write_safetensors(path: PathLike, tensors: dict[str, Tensor], metadata: dict
 
 def read_record(path: PathLike, kind: Format) -> TensorRecord:
     """What `write_record` wrote, in memory of its own. Anything else is refused."""
+    # Read, not mapped: a mapped file that is overwritten later would change the weights.
+    with open_record(path, kind, "pread") as (file, notes, stamp):
+        tensors = file.get_tensors()
+    expected, _, header = stamp.partition(" ")
+    if checksum(tensors, header) != expected:
+        raise PreferError(f"{path} is damaged: its checksum does not match")
+    return TensorRecord(tensors, notes)
+
+
+@contextmanager
+def open_record(
+    path: PathLike, kind: Format, backend: Literal["mmap", "pread"]
+) -> Iterator[tuple[Any, dict[str, Any], str]]:
+    """The open file, its notes, and its checksum and header as text. Nothing is verified yet."""
     if not Path(path).is_file():
         raise PreferError(f"cannot read {path}: there is no such file")
     if Path(path).stat().st_size > kind.most_bytes:
@@ -80,18 +94,13 @@ def read_record(path: PathLike, kind: Format) -> TensorRecord:
             f"{path} is past the limit of {kind.most_bytes:,} bytes for a {kind.name}"
         )
     try:
-        # Read, not mapped: a mapped file that is overwritten later would change the weights.
-        with safe_open(path, "pt", backend="pread") as file:
-            expected, _, header = (file.metadata() or {}).get(_KEY, "").partition(" ")
-            notes = _parse_header(header, kind, path)
-            tensors = file.get_tensors()
+        with safe_open(path, "pt", backend=backend) as file:
+            stamp = (file.metadata() or {}).get(_KEY, "")
+            yield file, _parse_header(stamp.partition(" ")[2], kind, path), stamp
     except (SafetensorError, OSError) as error:
         raise PreferError(
             f"{path} is damaged, or not a {kind.name}: {first_line(error)}"
         ) from error
-    if checksum(tensors, header) != expected:
-        raise PreferError(f"{path} is damaged: its checksum does not match")
-    return TensorRecord(tensors, notes)
 
 
 def _parse_header(header: str, kind: Format, path: PathLike) -> dict[str, Any]:

@@ -2,12 +2,20 @@ import re
 import runpy
 import shutil
 import sys
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
+from prefer_fast.classifier import adapting, build
+from prefer_fast.encoders import loading
+
 ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+LOAD_ONCE = cache(loading.load_model)
 
 
 @pytest.fixture
@@ -18,6 +26,20 @@ def photos(tmp_path, monkeypatch):
     shutil.copy(files("skimage") / "data/chelsea.png", "photos/cat.png")
     shutil.copy(files("skimage") / "data/horse.png", "photos/horse.png")
     Path("labels.txt").write_text("cat\ndog\nhorse\n")
+    Path("more.txt").write_text("zebra\n")
+    Path("taxonomy.txt").write_text("Pets > cat\nFarm > horse\n")
+    for name in ("cat", "horse"):
+        Path("examples", name).mkdir(parents=True)
+        shutil.copy(f"photos/{name}.png", f"examples/{name}")
+    shutil.copytree("examples", "PACS/photo")
+    shutil.make_archive("shards/0", "tar", "photos")
+    table = {"image": [Path("photos/cat.png").read_bytes()], "id": [7]}
+    pq.write_table(pa.table(table), "images.parquet")
+    # Loading the model again for each sample would be most of the time.
+    monkeypatch.setattr(loading, "load_model", LOAD_ONCE)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    for module in (adapting, build):
+        monkeypatch.setattr(module, "FEWEST_PICTURES", 2)
 
 
 @pytest.mark.parametrize(
@@ -25,6 +47,7 @@ def photos(tmp_path, monkeypatch):
     [
         ("classify_folder.py", r"astronaut \(.*cat \(.*cup of coffee \(.*horse \(.*rocket \("),
         ("classify_folder.py photos dog cat horse", r"cat.png +cat .*horse.png +horse "),
+        ("taxonomy.py", r"png +animal .* > cat .*kitchen .* > cup .*(png +none of these\s.*){2}"),
         ("own_embeddings.py", r"sparse weights; best classes: \[3, 141, 592\]"),
         ("large_vocabulary.py labels.txt photos", r"^\['cat'.*\n\['horse'"),
     ],
@@ -35,18 +58,21 @@ def test_examples_give_the_right_answers(photos, monkeypatch, capsys, command, p
     assert re.search(printed, capsys.readouterr().out, re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python-api.md"])
-def test_the_manuals_python_runs(photos, page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
+def test_every_pages_python_runs(photos, page):
     names = {}
-    exec("\n".join(blocks), names)
-    assert [labels[0] for labels in names["prediction"].labels] == ["cat", "horse"]
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), names)
+    if page.name in ("README.md", "python-api.md"):
+        assert [labels[0] for labels in names["prediction"].labels] == ["cat", "horse"]
 
 
 def test_the_manuals_commands_run(photos, run):
-    Path("more.txt").write_text("zebra\n")
-    pages = (ROOT / "README.md").read_text() + (ROOT / "docs/command-line.md").read_text()
-    commands = dict.fromkeys(re.findall(r"^prefer-fast (.*?)(?: +#.*)?$", pages, re.MULTILINE))
-    assert len(commands) >= 6
+    """But for those on the paper's data sets, which tests/evaluation covers."""
+    pages = ("README.md", "docs/command-line.md", "docs/pipelines.md", "docs/taxonomies.md")
+    text = "".join((ROOT / page).read_text() for page in pages)
+    commands = dict.fromkeys(re.findall(r"^prefer-fast (?!.*PACS)(.*?)(?: +#.*)?$", text, re.M))
+    assert len(commands) >= 18
     for command in commands:
-        assert run(*command.split()).status == 0, command
+        assert (result := run(*command.split())).status == 0, (command, result.err)

@@ -7,12 +7,15 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from safetensors import safe_open
 from safetensors.torch import save_file
 from skimage.data import chelsea
 
 import prefer_fast as pf
-from prefer_fast.classifier import file_format
+from prefer_fast.classifier import file_blocks, file_format
+from prefer_fast.classifier.shares import read_share
 from prefer_fast.runtime import tensor_file
+from prefer_fast.runtime.distributed import World
 from tests.engine.conftest import ANIMALS, many_labels, save_model, tiny_clip
 
 quick = settings(
@@ -215,3 +218,24 @@ def test_a_version_1_identity_is_checked_as_far_as_it_goes(classifier, saved, pi
     assert pf.Classifier.load(saved).predict(pictures / "000.png").errors == [None]
     with pytest.raises(pf.PreferError, match="does not have the weights"):
         pf.Classifier.load(saved, model=tiny_clip(seed=1)).predict(pictures / "000.png")
+
+
+@pytest.mark.parametrize("options", [{}, {"keep": 0.5, "weights": "int8"}, {"keep": 2}])
+def test_a_rank_reads_and_checks_only_its_own_blocks(tmp_path, monkeypatch, options):
+    monkeypatch.setattr(file_blocks, "BLOCK_CLASSES", 7)
+    texts = torch.randn(50, 32, generator=torch.Generator().manual_seed(0))
+    whole = pf.Classifier.from_embeddings(many_labels(50), texts, **options)
+    whole.save(path := tmp_path / "c")
+    for rank, own in enumerate([slice(0, 16), slice(16, 33), slice(33, 50)]):
+        contents, share = read_share(path, World(rank, 3))
+        assert (share.first, share.vocabulary) == (own.start, whole.vocabulary)
+        assert contents.vocabulary.names == whole.labels[own]
+        assert torch.equal(contents.weights.dense(), whole.contents.weights.dense()[own])
+
+    with safe_open(path, "pt", backend="pread") as file:
+        tensors, metadata = file.get_tensors(), file.metadata()
+    tensors["kept" if "kept" in tensors else "weights.values"].view(-1)[-1] += 1
+    save_file(tensors, path, metadata)
+    assert read_share(path, World(0, 3))[0].vocabulary.names == whole.labels[:16]
+    with pytest.raises(pf.PreferError, match="checksum"):
+        read_share(path, World(2, 3))

@@ -12,7 +12,7 @@ from itertools import product
 import torch
 
 import prefer_kernels as kernels
-from prefer_kernels import channels, images, logits, moments, topk
+from prefer_kernels import channels, groups, images, logits, moments, topk
 from tests import simulator
 from tests.simulator.driver import resources
 
@@ -24,6 +24,9 @@ FUNCTIONS = (
     topk.scan_kernel,
     topk.finish_kernel,
     logits.logits_kernel,
+    groups.cells_kernel,
+    groups.join_kernel,
+    groups.rank_kernel,
     moments.scores_kernel,
     moments.ensemble_kernel,
     channels.select_kernel,
@@ -81,6 +84,15 @@ def run_scoring():
     run_topk(16, 100_001, slots=7, stored=BYTE, masked=True)
 
 
+def run_groups():
+    for batch, cell, kind in [(1, 32, {}), (256, 32, {}), (256, 1, {}), (16, 16, {"slots": 51})]:
+        slots = empty(MILLION // cell, cell, dtype=torch.int32)
+        cells = kernels.cell_logits(*operands(batch, MILLION, **kind), slots, 100.0, None, 0.0)
+    sums = kernels.join_cells(*cells, empty(10_001, dtype=torch.int32), 16)
+    for k in (5, 100):
+        kernels.rank_groups(*sums, k, False)
+
+
 def run_selection():
     for width, dtype in [(512, HALF), (768, SINGLE), (1280, BRAIN), (77, HALF)]:
         text, domains = empty(9, width, dtype=dtype), empty(9, 30, width, dtype=dtype)
@@ -92,7 +104,13 @@ def run_selection():
     for with_errors in (False, True):
         kernels.ensemble(text, domains, with_errors)
     budgets = empty(1, dtype=torch.int64)
-    for centre, budget in [(text[0], None), (text[0], 1), (None, None), (None, budgets)]:
+    for centre, budget in [
+        (text[0], None),
+        (text[0], 1),
+        (text[0], budgets),
+        (None, None),
+        (None, budgets),
+    ]:
         kernels.select(text, text, centre, budget, SINGLE)
 
 
@@ -130,6 +148,7 @@ def main():
     driver = simulator.install()
     driver.execute = lambda launch: None  # meta tensors have no memory to run on
     run_scoring()
+    run_groups()
     run_selection()
     caches = [cache[0] for function in FUNCTIONS for cache in function.device_caches.values()]
     compiled = {kernel.hash: kernel for cache in caches for kernel in cache.values()}
