@@ -165,6 +165,8 @@ def cell_logits(
 def _plan_cells(description: tuple[Any, ...], cell: int) -> tuple[Launch, tiles.Tile, int]:
     problem = tiles.Problem(*description)
     tile = tiles.streaming_tile(problem, writes_logits=True)
+    if cell < 16 or problem.slots:  # or the many results, or the gathers, would spill registers
+        tile = tile._replace(num_warps=8, per_sm=1)
     return tile.launch(cells_kernel, problem, CELL=cell), tile, problem.classes
 
 

@@ -46,7 +46,8 @@ def small_kernel(
         images_ptr, weights, first_row, batch, columns, classes, F, SLOTS, BLOCK_M, BLOCK_K, factors
     )
     real = columns[None, :] < classes
-    _, total = absorb_partials(LOWEST, 0.0, tl.where(real, logits, float("-inf")), 1.0, scale)
+    no_peak = tl.full([BLOCK_M, 1], LOWEST, tl.float32)
+    _, total = absorb_partials(no_peak, 0.0, tl.where(real, logits, float("-inf")), 1.0, scale)
     best = best_keys(make_keys(logits, columns[None, :], real), k, K, True)
     outputs = (best_indices_ptr, best_logits_ptr, probabilities_ptr, normalisers_ptr)
     store_answer(outputs, rows, batch, best, total, centre_logits, k, scale, bias)

@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, Union
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from prefer_fast.runtime.files import PathLike
 from prefer_fast.runtime.progress import progress_bar
 
 # What `Classifier.predict` takes, or floating-point embeddings [N, F], or a file of them.
-Examples: TypeAlias = "Images | Array | PathLike"
+Examples: TypeAlias = Union[Images, Array, PathLike]  # noqa: UP007 (`Images` is a string)
 
 FEWEST_PICTURES = 16  # without labels
 

@@ -212,7 +212,7 @@ def _prune(
 
 @custom_op(lambda text, *_: [text.new_empty(text.shape, dtype=torch.float32)])
 def _channel_scores(text: Tensor, domains: Tensor, score: str, backend: str) -> list[Tensor]:
-    scores, not_finite = _engine(backend, text).scores(text, domains, score)
+    scores, not_finite = _engine(backend, text).scores(text, domains, cast(Score, score))
     _refuse(not_finite)
     return [scores]
 
@@ -239,8 +239,9 @@ def _select_channels(
     # An operator's signature can only say `str`.
     rule = Rule(cast(Method, method), budget, cast(Elbow, elbow), cast(Score, score))
     engine, refits = _engine(backend, text), calibration is not None or projection is not None
+    selection: tuple[Tensor | None, ...]
     if method == "paper" and elbow == "chord":
-        selection, not_finite = engine.select_by_scores(text, domains, score, budget)
+        selection, not_finite = engine.select_by_scores(text, domains, rule.score, budget)
     elif method == "stable" and budget is None and not refits:
         selection, not_finite = engine.select_by_errors(text, domains)
     else:

@@ -2,7 +2,6 @@ import re
 import runpy
 import shutil
 import sys
-from functools import cache
 from importlib.resources import files
 from pathlib import Path
 
@@ -10,12 +9,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from prefer_fast.classifier import adapting, build
-from prefer_fast.encoders import loading
+from tests.engine.conftest import tiny_clip
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-LOAD_ONCE = cache(loading.load_model)
 
 
 @pytest.fixture
@@ -35,11 +32,19 @@ def photos(tmp_path, monkeypatch):
     shutil.make_archive("shards/0", "tar", "photos")
     table = {"image": [Path("photos/cat.png").read_bytes()], "id": [7]}
     pq.write_table(pa.table(table), "images.parquet")
-    # Loading the model again for each sample would be most of the time.
-    monkeypatch.setattr(loading, "load_model", LOAD_ONCE)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    for module in (adapting, build):
-        monkeypatch.setattr(module, "FEWEST_PICTURES", 2)
+
+
+@pytest.fixture
+def enough_to_adapt(photos):
+    for number in range(14):
+        shutil.copy("photos/cat.png", f"photos/more-{number}.png")
+
+
+@pytest.fixture
+def tiny_default(monkeypatch):
+    """For samples that only have to run."""
+    monkeypatch.setattr("prefer_fast.encoders.loading.load_model", lambda name: tiny_clip())
 
 
 @pytest.mark.parametrize(
@@ -61,14 +66,16 @@ def test_examples_give_the_right_answers(photos, monkeypatch, capsys, command, p
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )
-def test_every_pages_python_runs(photos, page):
-    names = {}
+def test_every_pages_python_runs(enough_to_adapt, page, request):
+    names, predicts = {}, page.name in ("README.md", "python-api.md")
+    if not predicts:
+        request.getfixturevalue("tiny_default")
     exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), names)
-    if page.name in ("README.md", "python-api.md"):
+    if predicts:
         assert [labels[0] for labels in names["prediction"].labels] == ["cat", "horse"]
 
 
-def test_the_manuals_commands_run(photos, run):
+def test_the_manuals_commands_run(enough_to_adapt, tiny_default, run):
     """But for those on the paper's data sets, which tests/evaluation covers."""
     pages = ("README.md", "docs/command-line.md", "docs/pipelines.md", "docs/taxonomies.md")
     text = "".join((ROOT / page).read_text() for page in pages)

@@ -85,7 +85,7 @@ def run_scoring():
 
 
 def run_groups():
-    for batch, cell, kind in [(1, 32, {}), (256, 32, {}), (256, 1, {}), (16, 16, {"slots": 51})]:
+    for batch, cell, kind in [(1, 32, {}), (256, 32, {}), (256, 1, {}), (1, 32, {"slots": 51})]:
         slots = empty(MILLION // cell, cell, dtype=torch.int32)
         cells = kernels.cell_logits(*operands(batch, MILLION, **kind), slots, 100.0, None, 0.0)
     sums = kernels.join_cells(*cells, empty(10_001, dtype=torch.int32), 16)
