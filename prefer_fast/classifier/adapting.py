@@ -62,7 +62,7 @@ def adapt_to(
     images, positions = images.to(classifier.device), positions[usable].to(classifier.device)
     _check_enough(positions)
     adapter = Adapter(classifier.contents, classifier.backend).tuned(images, positions)
-    adapter.warn_if_foreign(images)
+    adapter.check_not_foreign(images)
     adapted = adapter.fit(images, positions)
     if (positions != UNKNOWN).any():
         validation = adapter.cross_validate(images, positions)
@@ -121,16 +121,17 @@ class Adapter:
         old, new, losses = map(torch.cat, zip(*trials, strict=True))
         return Validation(len(old), int(old.sum()), int(new.sum()), float(losses.mean()))
 
-    def warn_if_foreign(self, images: Tensor) -> None:
+    def check_not_foreign(self, images: Tensor) -> None:
         """A bare array does not name its model, so only its cosines can tell."""
-        model = self.contents.model
-        if model.bias is None and model.scale > _TRAINED_SCALE:
-            cosine = float(self._best(self.contents, _sampled(images)).logits.mean()) / model.scale
-            if cosine < _FOREIGN_COSINE and self.contents.rule.method != "paper":
-                log.warning(
-                    "the embeddings are unlike every label (mean cosine %.2f); are they from %s?",
-                    *(cosine, model),
-                )
+        model, is_centred = self.contents.model, self.contents.rule.method != "paper"
+        if model.bias is not None or model.scale <= _TRAINED_SCALE or not is_centred:
+            return
+        cosine = float(self._best(self.contents, _sampled(images)).logits.mean()) / model.scale
+        if cosine < _FOREIGN_COSINE:
+            doubt = f"the embeddings are unlike every label (mean cosine {cosine:.2f})"
+            if model.fingerprint:
+                raise PreferError(f"{doubt}, so they are not from {model}")
+            log.warning("%s; are they from the same model?", doubt)  # which may not be a CLIP
 
     def _learn(self, images: Tensor, labels: Tensor) -> Tensor:
         """Dense weights [C, F]."""

@@ -24,7 +24,9 @@ def find_classes(vocabulary: Vocabulary, classes: Classes) -> list[int]:
     if isinstance(classes, Vocabulary):
         if classes.ids and vocabulary.ids:
             return _by_id_and_name(vocabulary, classes.ids, classes.names)
-        keys = classes.paths() if vocabulary.parents else classes.names
+        # An older file may have whole paths as its names.
+        is_by_path = vocabulary.parents or not set(classes.paths()).isdisjoint(vocabulary.names)
+        keys = classes.paths() if is_by_path else classes.names
     elif isinstance(classes, str):
         raise PreferError(f"give a list of classes, such as [{classes!r}], not one string")
     elif isinstance(classes, Iterable) and getattr(classes, "ndim", 1) == 1:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from prefer_fast.encoders import Encoder, ImageBatch
+from prefer_fast.errors import PreferError
 from prefer_fast.jobs.steps import Input, KeyType, Origin, Part, Plan, Step
 from prefer_fast.runtime.checkpoints import replay
 from prefer_fast.runtime.distributed import World
@@ -96,19 +97,23 @@ class Job:
         counts = [one.rows for one in self.inputs]
         total = None if None in counts else sum(filter(None, counts))
         as_text = self.key_type is str and any(one.key_type is int for one in self.inputs)
+        is_empty = total != 0 and self.world.is_main
         with progress_bar(title, total, self.progress and self.world.is_main) as advance:
             for origins, record in results:
                 if as_text:
                     origins = [o if o.key is None else o._replace(key=str(o.key)) for o in origins]
                 if origins:
+                    is_empty = False
                     yield Result(origins, record)
                 advance(len(origins))
+        if is_empty:
+            raise PreferError("there are no images in the archives")
 
-    def embeddings(self, to_all_ranks: bool = False) -> Iterator[tuple[list[Origin], ImageBatch]]:
+    def embeddings(self) -> Iterator[tuple[list[Origin], ImageBatch]]:
         """Every step's embeddings, on the CPU."""
 
         def finish(_: Step, batch: ImageBatch) -> TensorRecord:
             return TensorRecord({"embeddings": batch.embeddings.cpu()}, {"errors": batch.errors})
 
-        results = self.run("Embedding", finish, "embed", to_all_ranks)
+        results = self.run("Embedding", finish, "embed")
         return ((o, ImageBatch(r.tensors["embeddings"], r.notes["errors"])) for o, r in results)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -82,23 +82,26 @@ class Table:
 
     def parts(self, plan: Plan) -> list[Part]:
         if self._fault:
-            return [
-                partial(self._failed, [Origin(str(self.path), str(self.path))], self._fault, plan)
-            ]
+            whole = Origin(str(self.path), str(self.path))
+            return [partial(self._failed, [whole], self._fault, plan)]
         if self._kind == "embeddings":
-            Maker.read(self.path, self._width() or plan.model.channels, self._notes).check(
-                plan.model
-            )
+            width = self._width() or plan.model.channels
+            Maker.read(self.path, width, self._notes).check(plan.model)
         starts = np.cumsum([0, *self._sizes]).tolist()
         return [
             partial(self._steps, group, range(starts[group], starts[group + 1]), plan)
             for group in range(len(self._sizes))
         ]
 
+    def _open(self) -> pq.ParquetFile:
+        """With a buffer, a large row group is read a page at a time."""
+        footer = _footer(self.path, version_of(self.path))
+        return pq.ParquetFile(self.path, metadata=footer, buffer_size=1 << 20, pre_buffer=False)
+
     def _width(self) -> int | None:
         """Of the first embeddings. Their row group's damage is reported when its turn comes."""
         try:
-            with pq.ParquetFile(self.path, buffer_size=1 << 20, pre_buffer=False) as file:
+            with self._open() as file:
                 for batch in file.iter_batches(_PICTURES_A_READ, columns=[self._column]):
                     return pc.max(pc.list_value_length(batch.column(0))).as_py()
         except (OSError, pa.ArrowInvalid):
@@ -119,8 +122,7 @@ class Table:
             size = _PICTURES_A_READ if self.has_pictures else plan.embeddings_a_step
             columns = list({self._column, self._key_column or self._column, *self._carried})
             try:
-                # With a buffer, a large row group is read a page at a time.
-                with pq.ParquetFile(self.path, buffer_size=1 << 20, pre_buffer=False) as file:
+                with self._open() as file:
                     for batch in file.iter_batches(size, [group], columns, use_threads=False):
                         own, unread = unread[: len(batch)], unread[len(batch) :]
                         yield self._origins(batch, own), batch
@@ -172,6 +174,12 @@ class Table:
                 stored[row] or f"the embedding has {lengths[row]} channels, not {channels}"
             )
         return result
+
+
+@lru_cache(1)
+def _footer(path: Path, version: object) -> pq.FileMetaData:
+    """Parsing it again for each of thousands of row groups would take quadratic time."""
+    return pq.read_metadata(path)
 
 
 def _kind_of(column: pa.DataType) -> Kind | None:

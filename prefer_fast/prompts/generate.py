@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from prefer_fast import limits
 from prefer_fast.errors import PreferError
 from prefer_fast.labels import Labels, as_vocabulary
-from prefer_fast.labels.vocabulary import log, quote
+from prefer_fast.labels.vocabulary import log, quote, repeats
 from prefer_fast.labels.wording import wordings
 from prefer_fast.prompts import instructions
 from prefer_fast.prompts.instructions import NoAnswerError, class_question, domains_question
@@ -65,9 +65,13 @@ def generate_prompts(
         raise PreferError(f"timeout must be a positive number of seconds; got {timeout!r}")
     vocabulary = as_vocabulary(labels)
     # What the LLM is asked about, under the label by which a build will look it up.
+    labels_and_names = list(zip(vocabulary.paths(), vocabulary.names, strict=True))
     subjects = {
-        path.strip(): wordings(vocabulary, at)[:2][-1] for at, path in enumerate(vocabulary.paths())
+        path.strip(): wordings(vocabulary, at)[:2][-1]
+        for at, (path, _) in enumerate(labels_and_names)
     }
+    repeated = set(repeats(vocabulary.names))
+    sole_names = {path: name for path, name in labels_and_names if name not in repeated}
     journal = Journal(output)
 
     def remaining() -> dict[str, str]:
@@ -76,7 +80,11 @@ def generate_prompts(
                 f"{output} was started with {len(journal.domains)} domains, not {domains}; "
                 "ask for as many, or choose another name"
             )
-        return {label: subjects[label] for label in subjects if label not in journal.labels}
+        return {
+            label: subjects[label]
+            for label in subjects
+            if label not in journal.labels and sole_names.get(label) not in journal.labels
+        }
 
     pending = remaining()
     report = PromptReport(already_stored=len(subjects) - len(pending))

@@ -182,6 +182,10 @@ def test_embeddings_of_another_model_are_noticed(tmp_path, caplog):
     assert not caplog.messages
     made_up().adapt(IMAGES.flip(1))
     assert "unlike every label" in caplog.text
+    contents = made_up().contents
+    known = replace(contents, model=replace(contents.model, fingerprint=[1.0]))
+    with pytest.raises(pf.PreferError, match="unlike every label"):
+        pf.Classifier(known).adapt(IMAGES.flip(1))
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,8 @@ def stored(tmp_path_factory, files, encoder):
         archive.writestr("__MACOSX/._000.png", "not a picture")
         for file in files:
             archive.write(file, f"a/{file.name}")
+    with zipfile.ZipFile(folder / "texts.zip", "w") as archive:
+        archive.writestr("notes.txt", "hi")
     records = [{"bytes": file.read_bytes(), "path": file.name} for file in files]
     table = datasets.Dataset.from_dict({"image": records, "id": range(1000, 1100)})
     table.cast_column("image", datasets.Image()).to_parquet(
@@ -220,6 +222,7 @@ def test_a_page_shows_a_shards_pictures(classifier, stored, tmp_path):
         ("shards/00000.parquet", "give it as --column"),
         ("all.zip --column image", "Parquet input, which is missing"),
         ("list.txt", "--paths"),
+        ("texts.zip", "no images in the archives"),
         ("--paths all.zip", "not UTF-8"),
         ("all.zip --format parquet", "give a file"),
         ("all.zip -o images.parquet", "another program's table"),

@@ -76,6 +76,19 @@ def test_a_file_of_format_version_2_still_knows_its_model():
     assert loaded.predict(chelsea(), k=1).labels == [["cat"]]
 
 
+def test_a_file_with_every_part_of_version_2_opens_whole():
+    path = Path(__file__).parent / "version2" / "every-part.safetensors"
+    loaded = pf.Classifier.load(path)
+    vocabulary = loaded.vocabulary
+    assert vocabulary.paths() == ["pet > Hund", "pet", "cup"]
+    assert (vocabulary.prompts[0], vocabulary.synonyms[2]) == ("dog", ("mug",))
+    assert loaded.contents.spread.shape == (8, 16)
+    prediction = loaded.predict_embeddings(torch.ones(16), level=1)
+    assert prediction.labels == [["pet", "cup"]]
+    assert prediction.logits[0].tolist() == pytest.approx([8.9417, 8.2252], abs=1e-3)
+    assert read_share(path, World(1, 2))[0].vocabulary.ids == ["p", "c"]
+
+
 @quick
 @given(st.data())
 def test_a_cut_or_damaged_file_is_refused_or_unchanged(classifier, saved, data):

@@ -292,3 +292,13 @@ def test_the_sdk_knows_the_default_model_and_does_not_list_it_as_retiring():
     _, retiring = Path(chat_model.__file__).read_text().split("Deprecated values")
     assert DEFAULT_LLM in get_args(chat_model.ChatModel)
     assert f'"{DEFAULT_LLM}"' not in retiring
+
+
+def test_a_tree_is_asked_about_by_path_unless_the_file_has_the_name(tmp_path):
+    (path := tmp_path / "p.jsonl").write_text(
+        '{"format": "prefer-fast-prompts", "version": 1, "domains": ["ink"]}\n'
+        + "".join(f'{{"label": "{k}", "prompts": ["x"]}}\n' for k in ("cat", "Pets > dog", "Other"))
+    )
+    labels = ["Pets > cat", "Pets > dog", "Pets > Other", "Home > Other"]
+    report = generate_prompts(labels, path, domains=1, dry_run=True)
+    assert (report.already_stored, report.requests) == (2, 2)
