@@ -11,6 +11,7 @@ from torch import Tensor
 
 from prefer_fast.encoders import ModelIdentity
 from prefer_fast.labels import Vocabulary
+from prefer_fast.ops import GroupTopK, TopK
 from prefer_fast.output.row import SINGULARS, Row
 
 _BAD_EMBEDDING = "the embedding is zero or not finite"
@@ -37,7 +38,7 @@ class Prediction:
     @classmethod
     def of(
         cls,
-        top: Any,
+        top: TopK | GroupTopK,
         vocabulary: Vocabulary,
         model: ModelIdentity,
         min_score: float | None = None,
@@ -46,7 +47,7 @@ class Prediction:
     ) -> "Prediction":
         """From a head's answer, and why any image was not embedded."""
         indices, logits, probabilities = (part.cpu() for part in top[:3])
-        peaks = top.peaks.cpu() if hasattr(top, "peaks") else logits
+        peaks = top.peaks.cpu() if isinstance(top, GroupTopK) else logits
         scores = (peaks - model.bias if model.bias else peaks) / model.scale
         numbers = [logits, probabilities, scores]
         causes = list(errors or [None] * len(indices))
@@ -65,6 +66,7 @@ class Prediction:
 
     @classmethod
     def cat(cls, parts: Sequence["Prediction"]) -> "Prediction":
+        """One classifier's answers to one question, end to end."""
         fields: dict[str, Any] = {n: torch.cat([getattr(p, n) for p in parts]) for n in _TENSORS}
         for name in ("errors", "paths"):
             fields[name] = list(chain.from_iterable(getattr(part, name) for part in parts))

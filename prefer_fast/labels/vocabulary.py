@@ -122,6 +122,7 @@ class Vocabulary:
         return PATH_MARK.join([*(ancestor.name for ancestor in lineage), self.names[position]])
 
     def paths(self) -> list[str]:
+        """Every class's `path`."""
         return list(map(self.path, range(len(self)))) if self.parents else self.names
 
     def to_json(self) -> dict[str, Any]:
@@ -135,12 +136,14 @@ class Vocabulary:
         return lists
 
     def take(self, positions: Sequence[int]) -> "Vocabulary":
+        """The classes at these positions, in this order."""
         lists = vars(self).items()
         return self.unchecked(
             **{n: values and [values[at] for at in positions] for n, values in lists}
         )
 
     def joined(self, new: "Vocabulary") -> "Vocabulary":
+        """These classes, and then the `new` ones."""
         if bool(self.ids) != bool(new.ids):
             raise PreferError(
                 "either the classifier and the new labels both have ids, or neither does"

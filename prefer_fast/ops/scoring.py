@@ -39,9 +39,9 @@ def masked_logits(
     *,
     backend: Backend = "auto",
 ) -> Tensor:
-    """Unscaled logits [B, C] of images [B, F] against weights [C, F] and a bool mask [C, F].
+    """Unscaled logits [B, C], in the type that images and weights promote to.
 
-    They have the type that images and weights promote to, so float32 images give float32.
+    The arguments are as for `masked_topk`.
     """
     return _masked_logits(*checked_operands(images, weights, mask), backend)[0]
 
@@ -57,8 +57,14 @@ def masked_topk(
 ) -> TopK:
     """Each image's k best classes, with probabilities from a softmax over all of them.
 
-    A CPU may screen large `PackedWeights` in int8. Classes and logits stay exact, and
-    probabilities are right to 1%. A plain tensor of weights is never screened.
+    Args:
+        images: Embeddings [B, F]. They are not scaled to unit length.
+        weights: Class weights [C, F], or the result of `pack_weights`. A CPU may screen large
+            packed ones in int8: classes and logits stay exact, and probabilities are right to 1%.
+        mask: Bool [C, F], false for the channels that a class ignores.
+        k: More than there are classes gives them all.
+        scale: What logits are multiplied by.
+        backend: `auto` is Triton on a GPU that it supports, and otherwise PyTorch.
     """
     if type(k) is not int or k < 1:
         k = as_count("k", k)

@@ -25,7 +25,7 @@ def channel_scores(
     score: Score = "combined",
     backend: Backend = "auto",
 ) -> Tensor:
-    """The paper's scores, float32 [C, F], from embeddings [C, F] and [C, D, F]."""
+    """The paper's scores, float32 [C, F]. The arguments are as for `select_channels`."""
     inputs = _checked_embeddings(class_embeddings, domain_embeddings, Rule("paper", score=score))
     return _channel_scores(*inputs, score, backend)[0]
 
@@ -42,12 +42,19 @@ def select_channels(
     projection: Array | None = None,
     backend: Backend = "auto",
 ) -> Selection:
-    """Mask and weights, [C, F], from embeddings [C, F] and [C, D, F].
+    """Each class's mask, and its weights [C, F] with that mask folded in.
 
-    The weights have the type of `class_embeddings`, and the mask is already folded into them.
-    `stable` refits the kept weights, so that they stand in for the dropped ones, if it is given
-    `calibration`, unlabelled image embeddings [N, F], or `projection`, the image tower's last
-    linear map [width, F] (`Encoder.image_projection`), or both.
+    Args:
+        class_embeddings: Unit embeddings [C, F] of the plain prompts. The weights get their type.
+        domain_embeddings: Those of each class in D domains, [C, D, F]; `zero-shot` takes None.
+        method: `stable`, the `paper`'s recipe, or `ensemble` or `zero-shot` with no mask.
+        keep: Channels for each class, as a count (int) or a share (float).
+        elbow: How `paper` finds its cut.
+        score: Which terms `paper`'s score has.
+        calibration: Unlabelled image embeddings [N, F]. With these or a `projection`, `stable`
+            refits the kept weights, so that they stand in for the dropped ones.
+        projection: The image tower's last linear map [width, F], as `Encoder.image_projection`.
+        backend: `auto` is Triton on a GPU that it supports, and otherwise PyTorch.
     """
     rule = Rule(method, keep, elbow, score)
     text, domains = _checked_embeddings(class_embeddings, domain_embeddings, rule)

@@ -50,12 +50,23 @@ def generate_prompts(
     dry_run: bool = False,
     progress: bool = True,
 ) -> PromptReport:
-    """Add to `output` one description a domain for each label that it does not have yet.
+    """Have an LLM describe each class that `output` does not have yet, once for each domain.
 
-    `base_url` defaults to OPENAI_BASE_URL, or OpenAI. For those two alone, `api_key` defaults to
-    OPENAI_API_KEY. `timeout` is the seconds to wait for one answer. A class that gets no
-    usable answer is logged and listed in the report's `failed`; call again to retry only those.
-    What no retry can mend, such as a bad key, raises PreferError at once.
+    A class that gets no usable answer is listed in the report's `failed`; call again to retry only
+    those. What no retry can mend, such as a bad key, raises PreferError at once.
+
+    Args:
+        labels: As for `Classifier.build`.
+        output: The JSON Lines file to write, or to resume.
+        domains: How many visual domains the LLM imagines.
+        model: The LLM's name on the server.
+        base_url: An OpenAI-compatible server; by default OPENAI_BASE_URL, or OpenAI.
+        api_key: By default OPENAI_API_KEY, but only for those two servers.
+        concurrency: The most requests in flight at once.
+        max_tokens: The most tokens in one answer; by default enough for the domains.
+        timeout: Seconds to wait for one answer.
+        dry_run: Estimate the requests and tokens, and send nothing.
+        progress: Whether to show a bar on a terminal.
     """
     _check_count("domains", domains, limits.MAX_PROMPTS_PER_CLASS)
     _check_count("concurrency", concurrency, limits.MAX_CONCURRENT_REQUESTS)
