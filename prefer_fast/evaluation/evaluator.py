@@ -139,7 +139,8 @@ class Evaluator:
         """What `Classifier.build` would make. `calibration` gives the rows of some images."""
         rule, dtype, backend = variant.rule, getattr(torch, variant.weights), self.settings.backend
         summary, projection = self._summarise(rule, draw), self.encoder.image_projection
-        centre, spread = centre_for(rule, summary.embeddings.mean(0)), None
+        mean = summary.embeddings.mean(0, dtype=torch.float64).float()  # as a build sums them
+        centre, spread = centre_for(rule, mean), None
         if calibration is not None:
             classes = ops.class_covariance(summary.embeddings, centre)
             spread = stored_spread(self.images[calibration], classes, projection)

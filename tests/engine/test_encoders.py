@@ -24,6 +24,7 @@ from prefer_fast.encoders.prefix_tree import TREE_SIZES, TreeSize, prefix_trees
 from prefer_fast.encoders.quick_start import QuickEncoder
 from prefer_fast.encoders.text import PaddedTextTower, TreeTextTower
 from prefer_fast.ops import onednn
+from tests import simulator
 from tests.engine.conftest import save_model, tiny_clip
 
 LABELS = ["dog", "dog", "hot dog", "jack-o'-lantern!", "café", "猫", "R&amp;B", "very long " * 50]
@@ -279,6 +280,8 @@ def test_float32_stays_float32_whatever_the_program_allows(vision, set_switch):
     expected = encoder.embed_texts(PROMPTS), encoder.embed_images(PHOTOS).embeddings
     lowered = {backends.cuda.matmul: "tf32", backends.mkldnn.matmul: "bf16"}
     lowered |= {backends.cudnn.conv: "tf32", backends.mkldnn.conv: "bf16"}
+    if simulator.PRETEND:  # whose products are the host's
+        lowered = {owner: name for owner, name in lowered.items() if name == "tf32"}
     for owner, precision in lowered.items():
         set_switch(owner, "fp32_precision", precision)
     found = encoder.embed_texts(PROMPTS), encoder.embed_images(PHOTOS).embeddings

@@ -41,7 +41,7 @@ def test_every_row_is_what_the_built_classifier_scores(results, stored, arrays, 
     assert stable["gain"] == pytest.approx(stable["top1"] - zero_shot["top1"], abs=1)
 
 
-def test_sentences_whose_counts_differ(results, stored, arrays, encoder, tmp_path):
+def test_sentences_whose_counts_differ(results, stored, arrays, model_folder, tmp_path):
     prompts = {
         name: [f"view {n} of the {name}" for n in range(8 - at % 3)]
         for at, name in enumerate(ANIMALS)
@@ -49,7 +49,7 @@ def test_sentences_whose_counts_differ(results, stored, arrays, encoder, tmp_pat
     (tmp_path / "prompts.json").write_text(json.dumps(prompts))
     options = "--prompts", "prompts.json", "--analysis", "methods", "--analysis", "figure3"
     records = group_by(results(stored, *options, "--draws", 2, method="stable"), "analysis")
-    built = pf.Classifier.build(ANIMALS, encoder, prompts=prompts)
+    built = pf.Classifier.build(ANIMALS, model_folder, prompts=prompts)
     assert figures(records["methods"]) == pytest.approx(accuracies(built, arrays))
     assert [record["prompts"] for record in records["figure3"]] == [5]
 

@@ -123,6 +123,8 @@ def _check_as_a_gpu_would(operation, args, kwargs, tensors, device):
 
 def _compute(operator, args, kwargs):
     """16-bit products are summed in float32, as tensor cores sum them, and far sooner on a CPU."""
+    if operator is aten._softmax.default and args[2]:  # from 16 bits to 32, which a CPU lacks
+        return operator(args[0].float(), args[1], False)
     if operator.overloadpacket not in PRODUCTS or "out" in kwargs or args[0].element_size() != 2:
         return operator(*args, **kwargs)
     dtype = args[0].dtype
