@@ -1,4 +1,4 @@
-"""Measure the two choices that depend on the card: tile sizes, and where sparse beats dense."""
+"""Measure the two choices that depend on the GPU: tile sizes, and where sparse beats dense."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -11,7 +11,7 @@ from benchmarks.contenders import Contender
 from benchmarks.inputs import keep_largest, unit_rows
 from prefer_fast.ops import masked_topk, pack_weights
 
-# Rows, columns, depth, warps, stages and resident programs, to try for each batch size.
+# block_m, block_n, block_k, num_warps, num_stages and per_sm, to try for each batch size.
 RIVAL_TILES = {
     16: [
         (16, 128, 64, 4, 4, 4),
