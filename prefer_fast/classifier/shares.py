@@ -8,6 +8,7 @@ from prefer_fast.classifier.file_blocks import read_blocks
 from prefer_fast.classifier.state import Contents
 from prefer_fast.errors import PreferError
 from prefer_fast.labels import Vocabulary
+from prefer_fast.ops.chunks import even_spans
 from prefer_fast.runtime.distributed import World
 from prefer_fast.runtime.files import PathLike
 from prefer_fast.runtime.tensor_file import checksum, content_hash, open_record
@@ -22,7 +23,7 @@ class Share(NamedTuple):
 def own_classes(classes: int, world: World) -> range:
     if classes < world.size:
         raise PreferError(f"{classes} classes cannot be split across {world.size} ranks")
-    return range(*(classes * rank // world.size for rank in (world.rank, world.rank + 1)))
+    return range(classes)[even_spans(classes, world.size)[world.rank]]
 
 
 def take_share(whole: Contents, world: World) -> tuple[Contents, Share]:
@@ -36,8 +37,10 @@ def take_share(whole: Contents, world: World) -> tuple[Contents, Share]:
 
 
 def read_share(path: PathLike, world: World) -> tuple[Contents, Share]:
+    if world.size == 1:
+        return take_share(file_format.load(path), world)
     with open_record(path, file_format.FORMAT, "mmap") as (file, notes, _):
-        if world.size > 1 and "blocks" in notes:
+        if "blocks" in notes:
             with file_format.refusing_invalid(path):
                 vocabulary = file_format.vocabulary_in(file.get_tensor("labels"))
             own = own_classes(len(vocabulary), world)
