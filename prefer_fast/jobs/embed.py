@@ -58,6 +58,8 @@ def embed_files(
     protect_inputs(target, [*files, path_list], EMBEDDINGS)
     with OpenFile() as opened, resume_folder(target, world) as folder:
         sources = open_inputs(files, opened, column, key_column)
+        if any(source.has_embeddings for source in sources):
+            raise PreferError("an input already holds embeddings; classify takes it as it is")
         if not any(source.has_pictures and source.rows != 0 for source in sources):
             raise PreferError(f"{files[0]} has no pictures that can be read, to embed")
         encoder = as_encoder(model, device_for(model, device, world), precision)

@@ -34,7 +34,7 @@ _CONTAINERS = (*ARCHIVE_SUFFIXES, *TABLE_SUFFIXES, *embedding_files.SUFFIXES)
 
 class Files:
     key_type: KeyType = None
-    has_pictures = True
+    has_pictures, has_embeddings = True, False
 
     def __init__(self, paths: Sequence[str]) -> None:
         self.paths = paths
@@ -54,7 +54,7 @@ class Files:
 class Archive:
     rows: int | None = None
     key_type: KeyType = str
-    has_pictures = True
+    has_pictures, has_embeddings = True, False
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -86,7 +86,7 @@ class OpenFile(ExitStack):
 
 class StoredEmbeddings:
     key_type: KeyType = None
-    has_pictures = False
+    has_pictures, has_embeddings = False, True
 
     def __init__(self, path: Path, opened: OpenFile) -> None:
         self.path, self._file = path, partial(opened.get, path)

@@ -57,6 +57,7 @@ class Input(Protocol):
     rows: int | None  # None where only reading it tells
     key_type: KeyType
     has_pictures: bool
+    has_embeddings: bool  # a table that cannot be opened has neither
 
     def identify(self) -> object:
         """What must be the same on every rank, as JSON holds it."""

@@ -33,7 +33,8 @@ class Table:
         self.path, self._key_column = path, key_column
         self.rows: int | None = 1
         self.key_type: KeyType = int
-        self.has_pictures, self._fault, self._column = False, None, ""
+        self.has_pictures = self.has_embeddings = False
+        self._fault, self._column = None, ""
         try:
             with pq.ParquetFile(path) as file:
                 schema, metadata = file.schema_arrow, file.metadata
@@ -44,7 +45,8 @@ class Table:
         self.rows = metadata.num_rows
         self._sizes = [metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)]
         self._column, self._kind = self._pick(schema, column)
-        self.has_pictures = self._kind != "embeddings"
+        self.has_embeddings = self._kind == "embeddings"
+        self.has_pictures = not self.has_embeddings
         notes = (schema.metadata or {}).items()
         self._notes = {key.decode(): text.decode() for key, text in notes if key in _OUR_NOTES}
         # What `embed` wrote already says which image each row is about.

@@ -135,6 +135,12 @@ def test_embedding_a_shard_then_classifying_that(
         classify_files(embeddings, other, results)
 
 
+@pytest.mark.parametrize("name", ["first.npy", "vectors.parquet"])
+def test_embed_refuses_embeddings_among_its_pictures(encoder, stored, tmp_path, name):
+    with pytest.raises(pf.PreferError, match="already holds embeddings"):
+        embed_files([stored / "all.zip", stored / name], tmp_path / "e.npz", encoder)
+
+
 def test_a_shard_cut_anywhere_says_so_and_the_run_goes_on(classify, stored, tmp_path):
     whole = (stored / "shards/00001.tar").read_bytes()
     with tarfile.open(stored / "shards/00001.tar") as archive:
