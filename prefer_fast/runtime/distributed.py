@@ -2,8 +2,9 @@
 
 import atexit
 import os
+import traceback
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -20,13 +21,14 @@ Item = TypeVar("Item")
 
 # Ranks meet after every step, so only a lost machine keeps one waiting this long.
 _PATIENCE = timedelta(minutes=10)
+# The one reference to our process group, so that `_leave` can free it.
+_groups: list[Any] = []
 
 
 @dataclass(frozen=True)
 class World:
     rank: int = 0
     size: int = 1
-    group: Any = None
 
     @property
     def is_main(self) -> bool:
@@ -46,7 +48,7 @@ class World:
             return [item]
         items: list[Any] = [None] * self.size
         with self._meeting():
-            dist.all_gather_object(items, item, group=self.group)
+            dist.all_gather_object(items, item, group=_groups[0])
         return items
 
     def collect(self, item: Item) -> list[Item]:
@@ -55,7 +57,7 @@ class World:
             return [item]
         items: list[Any] | None = [None] * self.size if self.is_main else None
         with self._meeting():
-            dist.gather_object(item, items, dst=0, group=self.group)
+            dist.gather_object(item, items, dst=0, group=_groups[0])
         return items or [item]
 
     @contextmanager
@@ -63,6 +65,7 @@ class World:
         try:
             yield
         except RuntimeError as error:
+            traceback.clear_frames(error.__traceback__)  # they hold the group
             raise PreferError(
                 f"rank {self.rank} lost another rank, so the job stops: {first_line(error):.200}"
             ) from error
@@ -107,10 +110,15 @@ class World:
             yield from chain.from_iterable(waiting)
 
 
-def _leave() -> None:
-    """gloo's threads can abort a process that exits while they still run."""
+def _leave(is_ours: bool) -> None:
+    """A gloo thread that frees a tensor while Python shuts down aborts the process.
+
+    The threads are joined only when their group is freed; destroying it is not enough.
+    """
     if dist.is_initialized():
-        dist.destroy_process_group()
+        with suppress(ValueError):  # the caller has destroyed it and started another
+            dist.destroy_process_group(None if is_ours else _groups[0])
+    _groups.clear()
 
 
 @cache
@@ -118,11 +126,12 @@ def join_world(distributed: bool) -> World:
     """All of torchrun's processes, or this one alone. Only small results travel, so gloo serves."""
     if not distributed:
         return World()
+    is_ours = not dist.is_initialized()
     try:
-        if not dist.is_initialized():
+        if is_ours:
             dist.init_process_group("gloo", timeout=_PATIENCE)
-            atexit.register(_leave)
-        group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        _groups.append(dist.new_group(backend="gloo", timeout=_PATIENCE))
     except (RuntimeError, ValueError) as error:
         raise PreferError(f"cannot join the other ranks: {first_line(error)}") from error
-    return World(dist.get_rank(), dist.get_world_size(), group)
+    atexit.register(_leave, is_ours)
+    return World(dist.get_rank(), dist.get_world_size())

@@ -30,7 +30,11 @@ for arguments in json.loads(sys.argv[1]):
         assert stop.code in (None, 1), stop.code
 """
 KILLED_AFTER_A_STEP = """
-import os, signal
+import atexit, os, signal, sys, weakref
+import torch.distributed as dist
+new_group, alive = dist.new_group, weakref.WeakSet()
+dist.new_group = lambda **options: alive.add(group := new_group(**options)) or group
+atexit.register(lambda: print(f"groups left: {len(alive)}", file=sys.stderr))
 from prefer_fast.runtime import checkpoints
 write, seen = checkpoints.write_record, []
 def write_or_die(*arguments):
@@ -126,8 +130,9 @@ def test_a_dead_rank_stops_the_job_and_the_next_run_resumes_it(run, model_folder
     )
     victim.communicate(timeout=200)
     message = leader.communicate(timeout=100)[1]
-    assert (victim.returncode, leader.returncode) == (-9, 2)
+    assert (victim.returncode, leader.returncode) == (-9, 2), message
     assert "error: rank 0 lost another rank" in message
+    assert "groups left: 0" in message  # a live group's threads abort an exit now and then
     assert not output.exists()
     assert len(list(tmp_path.glob("c.resume/*.step"))) == 3
 
