@@ -13,7 +13,8 @@ from torch.nn.functional import pad
 from prefer_fast.ops import onednn
 
 BLOCK = 64
-_LEVELS = 127
+LEVELS = 127
+LEAST_STEP = torch.finfo(torch.float32).tiny
 
 
 @cache
@@ -37,7 +38,7 @@ def rotate(rows: Tensor) -> Tensor:
 def steps_of(rows: Tensor) -> Tensor:
     """For float32 [N, F], the least steps [N] with which no value is more than 127 from zero."""
     largest = torch.maximum(rows.amax(1), rows.amin(1).neg_())
-    return largest.div_(_LEVELS).clamp_min_(torch.finfo(torch.float32).tiny)
+    return largest.div_(LEVELS).clamp_min_(LEAST_STEP)
 
 
 def quantise(rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -29,7 +29,6 @@ from prefer_fast.ops.inputs import (
 from prefer_fast.ops.packing import PackedWeights
 from prefer_fast.ops.ranking import TopK, empty_topk
 from prefer_fast.ops.torch_scoring import Weights, count_classes
-from prefer_fast.runtime.threads import lightly
 
 
 def masked_logits(
@@ -204,12 +203,11 @@ def _masked_topk(
 
 def _packed_topk(weights: Weights, k: int, scale: float, images: Tensor) -> TopK:
     """On a CPU. Packed weights are used many times, which repays a copy in a faster form."""
-    values, indices, _, _ = weights
-    channels, narrow = images.shape[1], values.dtype != torch.float32 or indices is not None
-    if narrow and count_classes(weights) * channels <= copies.MOST_WIDENED_ELEMENTS:
-        images = lightly(torch_scoring.rounded_for, images, values.dtype)
-        weights = copies.widened(weights, channels)
-    elif screened_topk.serves(weights, k):
+    channels = images.shape[1]
+    if weights[3] is None and count_classes(weights) * channels <= copies.MOST_WIDENED_ELEMENTS:
+        product = copies.copy_of(weights, channels, copies.Widened)
+        return torch_scoring.topk_of_product(images, weights, k, scale, product)
+    if screened_topk.serves(weights, k):
         return screened_topk.masked_topk(images, weights, k, scale)
     return torch_scoring.masked_topk(images, weights, k, scale, torch_scoring.scaled_logits)
 

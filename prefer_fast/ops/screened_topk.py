@@ -19,15 +19,21 @@ from torch import Tensor
 from prefer_fast.ops import onednn, ranking, torch_scoring
 from prefer_fast.ops.accumulation import exact_products
 from prefer_fast.ops.chunks import CPU_ELEMENTS, even_spans, spans
-from prefer_fast.ops.copies import copy_of
+from prefer_fast.ops.copies import copy_of, float_values
 from prefer_fast.ops.ranking import TopK
 from prefer_fast.ops.screen import SLAB_CLASSES, USUAL_ERROR, Screen, Slab, make_screen, rounded
 from prefer_fast.ops.torch_scoring import Weights, count_classes, scaled_logits, some_classes
-from prefer_fast.runtime.threads import across_cores, on_one_core, usable_threads
+from prefer_fast.runtime.threads import (
+    across_cores,
+    lightly,
+    on_free_cores,
+    on_one_core,
+    usable_threads,
+)
 
-LEAST_CLASSES = 20_000
+LEAST_CLASSES = 10_000
 LEAST_CLASSES_FOR_EACH_K = 512
-TILE_ROWS = 64
+TILE_ROWS = 128
 TILE_ELEMENTS = 1 << 19
 LEAST_ROWS_A_THREAD = 32
 MOST_ENTRIES = 1 << 22  # that a scan holds, for all of a tile's images
@@ -74,7 +80,7 @@ def masked_topk(images: Tensor, weights: Weights, k: int, scale: float) -> TopK:
     with exact_products(images.device):
         screen, threads = copy_of(weights, images.shape[1], make_screen), usable_threads()
         if len(images) < LEAST_ROWS_A_THREAD * threads:
-            answer = on_one_core(topk_of, threads, images)
+            answer = topk_of(threads, images)
         else:
             answer = torch_scoring.rows_across_cores(partial(topk_of, 1), images)
     if (unscreened := answer.indices.numpy()[:, 0] < 0).any():
@@ -89,13 +95,10 @@ def masked_topk(images: Tensor, weights: Weights, k: int, scale: float) -> TopK:
 def _topk(
     images: Tensor, weights: Weights, screen: Screen, k: int, scale: float, threads: int
 ) -> TopK:
-    """An image that the screen cannot narrow down gets indices of -1.
-
-    Threads share only the long steps: in short ones they would wait for Python's lock.
-    """
-    images = torch_scoring.rounded_for(images, weights[0].dtype)
-    query = _query(images, screen, scale)
-    found, chances = _narrow(_scan_all(query, screen, k, threads), query, screen, k)
+    """An image that the screen cannot narrow down gets indices of -1."""
+    images = lightly(torch_scoring.rounded_for, images, weights[0].dtype).contiguous()
+    query = on_one_core(_query, images, screen, scale)
+    found, chances = _narrow(_scan(query, screen, k), query, screen, k)
     logits = _rescore(images, weights, scale, found, threads)
     common = scale * (images.numpy() * screen.centre.numpy()).sum(1, dtype=float)
     exact = (logits - common[found.rows]) * BITS
@@ -113,66 +116,60 @@ def _topk(
 
 
 def _query(images: Tensor, screen: Screen, scale: float) -> Query:
-    levels, scales, *sizes = rounded(images)
-    lengths, errors = (scale * BITS * size.numpy().astype(float) for size in sizes)
+    levels, scales, sizes = rounded(images)
+    lengths, errors = scale * BITS * sizes.astype(float)
     # Cauchy-Schwarz, on x·w - x̂·ŵ = (x - x̂)·ŵ + x·(w - ŵ).
     factors = np.array([errors, lengths + errors])
     # A class's chance is its probability, times its error's variance over the variance allowed.
     efforts = 2 * np.log2(np.maximum(errors / USUAL_ERROR, lengths) / (BITS * SAMPLING_ERROR))
     efforts = efforts.clip(math.log2(LEAST_SAMPLE) - screen.least_variance)
-    return Query(onednn.unsigned(levels), scales[:, None] * (scale * BITS), factors, efforts)
+    unsigned = torch.from_numpy((levels + onednn.INT8_ZERO).astype(np.uint8))
+    return Query(unsigned, _column(scales.astype(float) * (scale * BITS)), factors, efforts)
 
 
-def _scan_all(query: Query, screen: Screen, k: int, threads: int) -> Shortlist:
-    """Threads share the tiles, or the products of a lone tile."""
-    elements = len(query.levels) * len(screen.draws)
-    count = min(len(screen.slabs), math.ceil(elements / TILE_ELEMENTS))
-    if count == 1:
-        return _scan(query, screen, k, threads, [screen.slabs])
-    count = min(len(screen.slabs), count + -count % threads)
-    tiles = [screen.slabs[run] for run in even_spans(len(screen.slabs), count)]
-    shares = [tiles[run] for run in even_spans(count, min(threads, count))]
-    parts = across_cores(partial(_scan, query, screen, k, 1), shares, threads)
-    if len(parts) == 1:
-        return parts[0]
-    rows, classes, estimates, floors, totals, screened = zip(*parts, strict=True)
-    entries = np.concatenate(rows), np.concatenate(classes), np.concatenate(estimates)
-    return Shortlist(*entries, np.max(floors, 0), np.logaddexp2.reduce(totals), np.all(screened, 0))
-
-
-@np.errstate(all="ignore")
-def _scan(query: Query, screen: Screen, k: int, threads: int, tiles: list[list[Slab]]) -> Shortlist:
+def _scan(query: Query, screen: Screen, k: int) -> Shortlist:
     """Floors and totals only rise from tile to tile, so each keeps all that the end may want."""
-    batch = len(query.levels)
+    batch, slabs = len(query.levels), screen.slabs
     leaders, totals = np.full((batch, k), -np.inf), np.full(batch, -np.inf)
-    room, kept = np.full(batch, MOST_ENTRIES // batch), []
-    spare = query.gains.new_empty(batch * max(map(len, tiles)) * SLAB_CLASSES)
-    for slabs in tiles:
-        products = across_cores(lambda slab: slab.weights(query.levels), slabs, threads)
+    bounds = screen.largest @ query.factors
+    # Not for NaN, or near the ends of the floats.
+    room = np.where(((bounds > 1e-20) & (bounds < 500)).all(0), MOST_ENTRIES // batch, -1)
+    count = min(len(slabs), math.ceil(batch * len(screen.draws) / TILE_ELEMENTS))
+    spare, kept = query.gains.new_empty(batch * math.ceil(len(slabs) / count) * SLAB_CLASSES), []
+
+    def scan_tile(slabs: list[Slab], bounds: ndarray) -> None:
+        nonlocal leaders, totals, room
+        products = [slab.weights(query.levels) for slab in slabs]
         tile = (torch.cat(products, 1) if products[1:] else products[0]).mul_(query.gains)
-        bounds = np.max([slab.largest for slab in slabs], 0) @ query.factors
-        room[~((bounds > 1e-20) & (bounds < 500))] = -1  # NaN, or near the ends of the floats
         maxima = ranking.group_maxima(tile, k)
         leaders = ranking.largest(np.concatenate([leaders, maxima - bounds[:, None]], 1), k)
-        peaks = maxima.max(1)
-        scratch = torch.exp2(tile.sub_(_column(peaks)), out=spare[: tile.numel()].view_as(tile))
-        totals = np.logaddexp2(totals, np.log2(scratch.sum(1).numpy()) + peaks)
+        scratch = spare[: tile.numel()].view_as(tile)
+        totals = np.logaddexp2(totals, _log_sums(tile, maxima.max(1), scratch))
 
         # Wanted: what could reach the floor, and what is drawn for the sample.
         first = slabs[0].classes.start
         draws = torch.from_numpy(screen.draws[first : slabs[-1].classes.stop])
-        torch.add(_column(totals - query.efforts - peaks), draws, out=scratch)
-        wanted = tile.numpy() >= scratch.clamp_max_(_column(leaders[:, 0] - bounds - peaks)).numpy()
+        torch.add(_column(totals - query.efforts), draws, out=scratch)
+        wanted = tile.numpy() >= scratch.clamp_max_(_column(leaders[:, 0] - bounds)).numpy()
         wanted[room < 0] = False
         places = np.flatnonzero(wanted)
         rows = places // tile.shape[1]
-        classes = first + places - rows * tile.shape[1]
-        kept.append((rows, classes, tile.numpy().take(places) + peaks[rows]))
+        kept.append((rows, first + places - rows * tile.shape[1], tile.numpy().take(places)))
         room -= np.bincount(rows, minlength=batch)
-        del products, tile  # so that the next takes the same memory
+
+    for run in even_spans(len(slabs), count):
+        kind = query.levels.shape, slabs[run.stop - 1].classes.stop - slabs[run.start].classes.start
+        on_free_cores(kind, scan_tile, slabs[run], bounds[run].max(0))
     rows, classes, estimates = map(np.concatenate, zip(*kept, strict=True))
     screened = (room >= 0) & np.isfinite(totals)
     return Shortlist(rows, classes, estimates, leaders[:, 0], totals, screened)
+
+
+def _log_sums(tile: Tensor, peaks: ndarray, scratch: Tensor) -> ndarray:
+    """Each row's log-sum-exp. Taking out its peak is a pass that usual estimates do not need."""
+    shifts = np.where(np.abs(peaks) < 64, 0, peaks)
+    shifted = torch.sub(tile, _column(shifts), out=scratch) if shifts.any() else tile
+    return np.log2(torch.exp2(shifted, out=scratch).sum(1).numpy(), dtype=float) + shifts
 
 
 def _column(values: ndarray) -> Tensor:
@@ -206,21 +203,23 @@ def _rescore(
     So that equal classes get equal logits, every piece takes the same route through the product:
     all have one size, and two images or more where there are as many.
     """
-    logits = np.empty(len(found.rows), np.float32)
-    size = CPU_ELEMENTS // images.shape[1]
-    if len(images) == 1:
-        size = min(size, len(logits) // 64 * 64 + 64)
+    count, channels = len(found.rows), images.shape[1]
+    pieces = math.ceil(count * channels / CPU_ELEMENTS)
+    size = math.ceil(count / max(pieces, 1) / 16) * 16 or 1
+    logits, classes = np.empty(count, np.float32), np.zeros(pieces * size + size, np.int64)
+    classes[:count] = found.classes
 
     def score(piece: slice) -> None:
-        rows, classes = found.rows[piece], np.zeros(size, np.int64)
-        classes[: len(rows)] = found.classes[piece]
+        rows, own = found.rows[piece], torch.from_numpy(classes[piece.start :][:size])
         first = max(0, min(rows[0], rows[-1] - 1))
-        own = some_classes(weights, torch.from_numpy(classes))
-        scores = scaled_logits(images[first : max(2, rows[-1] + 1)], own, scale)
+        matrix = float_values(some_classes(weights, own), channels)
+        scores = onednn.linear(images[first : max(2, rows[-1] + 1)], matrix)
         logits[piece] = scores.numpy()[rows - first, np.arange(len(rows))]
 
-    across_cores(score, list(spans(len(logits), size)), threads)
-    return logits
+    across_cores(score, list(spans(count, size)), threads)
+    if (scales := weights[2]) is not None:
+        logits *= scales.numpy()[found.classes]
+    return logits * np.float32(scale)
 
 
 def _totals(found: Shortlist, chances: ndarray, exact: ndarray, classes: int) -> ndarray:

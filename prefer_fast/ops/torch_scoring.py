@@ -148,8 +148,26 @@ def masked_topk(images: Tensor, weights: Weights, k: int, scale: float, scorer: 
     return on_one_core(merge_topk, parts, k)
 
 
+def topk_of_product(
+    images: Tensor, weights: Weights, k: int, scale: float, product: Callable[[Tensor], Tensor]
+) -> TopK:
+    """On a CPU, by a `product` with all of the few classes' values at once."""
+    (batch, channels), classes = images.shape, count_classes(weights)
+    values, _, scales, _ = weights
+
+    def topk_of(rows: Tensor) -> TopK:
+        logits = product(rounded_for(rows, values.dtype))
+        return topk_of_logits((logits if scales is None else logits.mul_(scales)).mul_(scale), k)
+
+    step = _SHORT_PRODUCT // (classes * max(channels, 512)) + 1
+    with exact_products(values.device):
+        if batch <= step:
+            return on_free_cores((batch, channels, classes, k), topk_of, images)
+        return rows_across_cores(lambda own: topk_by_rows(topk_of, own, k, step), images)
+
+
 def rows_across_cores(topk_of: Callable[[Tensor], TopK], images: Tensor) -> TopK:
-    parts = across_cores(topk_of, images.tensor_split(usable_threads()))
+    parts = across_cores(topk_of, images.tensor_split(min(usable_threads(), len(images))))
     return on_one_core(TopK._make, map(torch.cat, zip(*parts, strict=True)))
 
 

@@ -68,6 +68,8 @@ def on_free_cores(kind: Hashable, work: Callable[..., Result], *arguments: objec
     Jobs of one `kind` take the same time. The first two run on one core, to learn it.
     """
     global _crowded_until
+    if torch.get_num_threads() == 1:
+        return work(*arguments)
     alone, start = _seconds_on_one_core(kind), perf_counter()
     if len(alone) < 2 or start < _crowded_until:
         result = on_one_core(work, *arguments)

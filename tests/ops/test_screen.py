@@ -1,13 +1,22 @@
 """Screened top-k on a CPU gives the answers of scoring every class, whatever the weights."""
 
 import copy
+import gc
 import pickle
 
 import pytest
 import torch
 
 from prefer_fast.classifier.head import Head
-from prefer_fast.ops import copies, masked_topk, onednn, pack_weights, screen, screened_topk
+from prefer_fast.ops import (
+    copies,
+    masked_topk,
+    onednn,
+    pack_weights,
+    screen,
+    screened_topk,
+    torch_scoring,
+)
 from tests.ops.support import DEVICE, exact_logits, random_mask, unit
 
 CPU = torch.device("cpu")
@@ -176,7 +185,23 @@ def test_a_copy_follows_its_weights(monkeypatch, inference, widened):
             assert masked_topk(images, weights).indices[0, 0] == 17
 
 
-def test_a_screen_goes_when_its_weights_do():
+@pytest.mark.parametrize("layout", ["dense", "sparse"])
+@pytest.mark.parametrize("stored", [torch.float32, torch.float16, torch.int8])
+@pytest.mark.parametrize("batch", [1, 2, 40, 333])
+def test_few_classes_by_each_product_and_in_steps(monkeypatch, layout, stored, batch):
+    monkeypatch.setattr(copies, "MOST_WIDENED_ELEMENTS", 1 << 30)
+    monkeypatch.setattr(torch_scoring, "_SHORT_PRODUCT", 50 * 700 * 512)
+    matrix, mask = unit(700, 77, seed=1), random_mask(700, 77, 0.3)
+    images, weights = unit(batch, 77), pack_weights(matrix, mask, dtype=stored, layout=layout)
+    with torch.autocast("cpu", torch.bfloat16):
+        answer = masked_topk(images.T.contiguous().T, weights)
+    assert_right(answer, exact_logits(images, weights))
+
+
+@pytest.mark.parametrize("widened", [False, True])
+def test_a_copy_goes_when_its_weights_do(monkeypatch, widened):
+    monkeypatch.setattr(copies, "MOST_WIDENED_ELEMENTS", widened << 30)
+    gc.collect()
     weights, count = pack_weights(unit(3000, 64)), len(copies._copies)
     masked_topk(unit(1, 64), weights)
     assert len(copies._copies) == count + 1
