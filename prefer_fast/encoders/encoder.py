@@ -114,12 +114,17 @@ class Encoder:
 
     def _recipe(self, preprocessing: dict[str, Any]) -> Recipe | None:
         from prefer_fast.encoders.naming import repository_of
-        from prefer_fast.encoders.vision import ClassTokenViT
+        from prefer_fast.encoders.vision import has_own_tower
 
         repository = self.name and not self._geometry and repository_of(self.name)
-        if not repository or not ClassTokenViT.fits(self._model):
+        if not repository or not has_own_tower(self._model):
             return None
-        block = self._model.visual.transformer.resblocks[0]
+        visual = self._model.visual
+        if hasattr(visual, "attnpool"):
+            return Recipe(
+                repository, visual.attnpool.num_heads, visual.bn1.eps, False, preprocessing
+            )
+        block = visual.transformer.resblocks[0]
         is_quick = not isinstance(block.mlp.gelu, torch.nn.GELU)
         return Recipe(repository, block.attn.num_heads, block.ln_1.eps, is_quick, preprocessing)
 

@@ -57,7 +57,7 @@ class TowerIdentity:
 
 @dataclass(frozen=True)
 class Recipe:
-    """What a plain ViT needs beside its published checkpoint."""
+    """What a plain ViT or a ResNet needs beside its published checkpoint."""
 
     repository: str
     heads: int

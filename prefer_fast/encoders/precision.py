@@ -29,7 +29,7 @@ def tower_dtypes(
         return getattr(torch, precision), getattr(torch, precision)
     if device.type == "cuda":
         return torch.float16, torch.float16
-    # A CPU's fast type is bfloat16. It changes one ResNet answer in twenty, and in the text tower
+    # A CPU's fast type is bfloat16. It changes one ResNet answer in 30, and in the text tower
     # its rounding would be stored in the classifier for good.
     fast = plain_vit and torch.cpu._is_avx512_bf16_supported()
     return torch.float32, torch.bfloat16 if fast else torch.float32

@@ -1,6 +1,5 @@
 """CLIP's ResNet with its batch norms folded away and its pooling cut to the one query it uses."""
 
-import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,9 +10,13 @@ from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_weights
 
 from prefer_fast.encoders.blocks import Linear
-from prefer_fast.encoders.precision import INPUT_DTYPE
+from prefer_fast.encoders.precision import INPUT_DTYPE, own_precision
 from prefer_fast.encoders.winograd import Winograd
 from prefer_fast.ops import onednn
+from prefer_fast.runtime.threads import on_one_core
+
+_PROBE_SIDE = 96
+_NORM_PARTS = "running_mean", "running_var", "weight", "bias"
 
 
 class _Convolution:
@@ -28,23 +31,35 @@ class _Convolution:
         if by_onednn or dtype == torch.float32:
             statistics = norm.running_mean, norm.running_var, norm.eps
             weight, bias = fuse_conv_bn_weights(weight, None, *statistics, norm.weight, norm.bias)
-            self.bias = bias.detach().to(device, dtype)
+            # Rounding the bias too would double the error.
+            self.bias = bias.detach().to(device, torch.float32)
         else:
             # Folded weights lose accuracy in 16 bits, and a GPU takes a pass for the bias anyway.
-            self.norm = copy.deepcopy(norm).to(device)
+            parts = {name: getattr(norm, name).to(device) for name in _NORM_PARTS}
+            self.norm = partial(nnf.batch_norm, **parts, eps=norm.eps)
         self.weight = weight.detach().to(device, dtype, memory_format=torch.channels_last)
-        self.fused = None
+        self.fused, self.rounded_off = None, None
         if by_onednn:
             self.fused = onednn.Convolution(
                 self.weight, self.bias, conv, "relu" if relu else "none"
             )
+            if dtype != torch.float32:
+                self.rounded_off = (weight - weight.to(dtype)).detach().sum((2, 3))
+
+    def _correct_bias(self, rounded_off: Tensor, probe: Tensor) -> None:
+        """Inputs follow a ReLU, so most of what rounded weights lose is the same for any image."""
+        assert self.bias is not None
+        self.bias += (rounded_off * probe.mean((0, 2, 3), dtype=torch.float32)).sum(1)
+        self.rounded_off = None
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """A `residual` is added before the ReLU, and may be overwritten."""
+        if self.rounded_off is not None:
+            self._correct_bias(self.rounded_off, x)
         if self.fused:
             return self.fused(x, residual)
         x = nnf.conv2d(x, self.weight, self.bias, self.stride, self.padding)
-        x = x if self.norm is None else self.norm(x)
+        x = x if self.norm is None else self.norm(input=x)
         x = x if residual is None else x.add_(residual)
         return x.relu_() if self.relu else x
 
@@ -58,11 +73,21 @@ class _Bottleneck:
             self.spatial = Winograd(spatial.fused)
         self.widen = fold(block.conv3, block.bn3)
         self.pool = block.avgpool
-        self.shortcut = block.downsample and fold(*block.downsample[1:], relu=False)
+        self.shortcut = block.downsample and fold(*block.downsample[-2:], relu=False)
 
     def __call__(self, x: Tensor) -> Tensor:
         narrowed = self.pool(self.spatial(self.narrow(x)))
         return self.widen(narrowed, self.shortcut(self.pool(x)) if self.shortcut else x)
+
+
+def _probe() -> Tensor:
+    """Normalised pixels [1, 3, H, W] of noise, with as much of each scale as a photograph has."""
+    draws = torch.Generator().manual_seed(0)
+    noise = torch.zeros(1, 3, _PROBE_SIDE, _PROBE_SIDE, dtype=torch.float32, device="cpu")
+    for side in (3, 6, 12, 24, 48):
+        octave = torch.randn(1, 3, side, side, generator=draws, dtype=torch.float32, device="cpu")
+        noise += nnf.interpolate(octave, _PROBE_SIDE, mode="bilinear")
+    return noise / 2
 
 
 class FoldedResNet:
@@ -78,23 +103,40 @@ class FoldedResNet:
             nn.AvgPool2d(2),
             *(_Bottleneck(block, device, dtype) for stage in stages for block in stage),
         ]
+        if dtype != torch.float32 and onednn.serves(device, dtype):
+            with own_precision(device):
+                on_one_core(self._convolve, _probe())  # each layer's first input corrects its bias
         pool = visual.attnpool
         self.positions = pool.positional_embedding.to(device, dtype)
         self.query, self.project = (
             Linear(linear.weight, linear.bias, device, dtype)
             for linear in (pool.q_proj, pool.c_proj)
         )
+        # Copied, since MKL's sums depend on alignment, and a mapped checkpoint's is arbitrary.
         self.keys, self.values = (
-            linear.weight.to(device, dtype).unflatten(0, (pool.num_heads, -1))
+            linear.weight.to(device, dtype, copy=True).unflatten(0, (pool.num_heads, -1))
             for linear in (pool.k_proj, pool.v_proj)
         )
         self.value_bias = pool.v_proj.bias.to(device, dtype)
 
-    def __call__(self, pixels: Tensor) -> Tensor:
+    @staticmethod
+    def fits(model: Any) -> bool:
+        import open_clip
+
+        return (
+            type(model) in (open_clip.CLIP, open_clip.CustomTextCLIP)
+            and type(model.visual) is open_clip.modified_resnet.ModifiedResNet
+            and type(model.visual.bn1) is nn.BatchNorm2d
+        )
+
+    def _convolve(self, pixels: Tensor) -> Tensor:
         x = self.input_layer(pixels.contiguous(memory_format=torch.channels_last)).to(self.dtype)
         for layer in self.layers:
             x = layer(x)
-        x = x.flatten(2).transpose(1, 2)
+        return x
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        x = self._convolve(pixels).flatten(2).transpose(1, 2)
         x = torch.cat([x.mean(1, keepdim=True), x], 1) + self.positions
         # With one query, the key and value projections move from the tokens onto that query.
         # The keys' bias adds the same to every score, so it drops out.

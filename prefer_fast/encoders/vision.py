@@ -82,22 +82,21 @@ def _by_cores(tower: Tower, pixels: Tensor) -> Tensor:
     return torch.cat(across_cores(tower, pixels.tensor_split(threads)))
 
 
-def vit_tower(visual: Any, device: torch.device, dtype: torch.dtype) -> Tower:
-    return partial(_by_cores, ClassTokenViT(visual, device, dtype))
+def own_tower(visual: Any, device: torch.device, dtype: torch.dtype) -> Tower:
+    """For a model that `has_own_tower`. It needs no open_clip."""
+    if hasattr(visual, "class_embedding"):
+        return partial(_by_cores, ClassTokenViT(visual, device, dtype))
+    return partial(_by_cores, FoldedResNet(visual, device, without_int8(dtype, "image")))
+
+
+def has_own_tower(model: Any) -> bool:
+    return ClassTokenViT.fits(model) or FoldedResNet.fits(model)
 
 
 def image_tower(model: Any, device: torch.device, dtype: torch.dtype) -> Tower:
-    import open_clip  # late, as `vit_tower` serves without it
-
-    if ClassTokenViT.fits(model):
-        return vit_tower(model.visual, device, dtype)
+    if has_own_tower(model):
+        return own_tower(model.visual, device, dtype)
     dtype = without_int8(dtype, "image")
-    if (
-        type(model) in (open_clip.CLIP, open_clip.CustomTextCLIP)
-        and type(model.visual) is open_clip.modified_resnet.ModifiedResNet
-        and type(model.visual.bn1) is nn.BatchNorm2d
-    ):
-        return partial(_by_cores, FoldedResNet(model.visual, device, dtype))
     model.to(device)
     input_layer = next((m for m in model.visual.modules() if isinstance(m, nn.Conv2d)), None)
     if input_layer is not None:

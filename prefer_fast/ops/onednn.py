@@ -109,8 +109,10 @@ class Convolution:
         if work not in self.packed:
             pack = operators._reorder_convolution_weight
             self.packed[work] = pack(self.weight, *self.geometry, x.shape)
-        layer = x, self.packed[work], self.bias, *self.geometry
+        weight, after = self.packed[work], _after(self.activation)
         if residual is None:
-            return operators._convolution_pointwise.default(*layer, *_after(self.activation))
+            convolve = operators._convolution_pointwise.default
+            return convolve(x, weight, self.bias, *self.geometry, *after)
+        bias = None if self.bias is None else self.bias.to(x.dtype)  # this one takes no wider bias
         add_into = operators._convolution_pointwise_.binary
-        return add_into(residual, *layer, "add", 1.0, *_after(self.activation))
+        return add_into(residual, x, weight, bias, *self.geometry, "add", 1.0, *after)

@@ -303,8 +303,9 @@ def test_float32_decodes_a_large_jpeg_whole(tmp_path):
     torch.testing.assert_close(found, model.encode_image(pixels[None], True), atol=1e-5, rtol=0)
 
 
-def test_a_saved_vit_starts_without_open_clip_and_gives_the_same_bits(tmp_path, pictures):
-    built = pf.Classifier.build(["cat", "dog"], method="zero-shot", device="cpu")
+@pytest.mark.parametrize("name", ["ViT-B-16", "RN50"])
+def test_a_saved_model_starts_without_open_clip_and_gives_the_same_bits(tmp_path, pictures, name):
+    built = pf.Classifier.build(["cat", "dog"], name, method="zero-shot", device="cpu")
     built.save(tmp_path / "c")
     loaded = pf.Classifier.load(tmp_path / "c", device="cpu")
     assert type(loaded.encoder) is QuickEncoder

@@ -86,6 +86,13 @@ def test_towers_without_an_int8_form_say_so_and_stay_exact(caplog):
     assert [message.split()[2] for message in caplog.messages] == ["text", "image"]
 
 
+@pytest.mark.skipif(not onednn.serves(CPU, torch.bfloat16), reason="needs bfloat16 in oneDNN")
+def test_a_resnet_in_bfloat16_stays_close_to_open_clip():
+    model, preprocess = open_clip.create_model_from_pretrained("RN50-quickgelu", "openai")
+    encoder = pf.Encoder("RN50", device="cpu", precision="bfloat16")
+    assert cosines(encoder, model.eval(), preprocess)[1].min() > 0.9995
+
+
 def test_int8_is_refused_where_it_would_be_slow(set_switch):
     with pytest.raises(pf.PreferError, match="on a GPU, use float16"):
         tower_dtypes("int8", torch.device("cuda"), True)
