@@ -16,10 +16,18 @@ from prefer_fast.ops.inputs import all_finite
 _UNREDUCED = 0
 
 
+def _empty(like: Tensor, dtype: torch.dtype) -> Tensor:
+    """A new [C, F]. NumPy asks Linux for huge pages; small ones take longer to map than to fill."""
+    if not like.is_cpu:
+        return like.new_empty(like.shape, dtype=dtype)
+    memory = np.empty((len(like), like.shape[1] * dtype.itemsize), np.uint8)
+    return torch.from_numpy(memory).view(dtype)
+
+
 def _moments(text: Tensor, domains: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The sum and variance over domains, float32 [C, F], and whether an input was not finite."""
     classes, count, channels = domains.shape
-    sums, squares = (text.new_empty(text.shape, dtype=torch.float32) for _ in range(2))
+    sums, squares = _empty(text, torch.float32), _empty(text, torch.float32)
     chunks = list(row_chunks(classes, count * channels, text.device))
     # One buffer for all chunks, since a new one's pages cost as much as the arithmetic.
     buffer = sums.new_empty(chunks[0].stop, count, channels)
@@ -77,8 +85,7 @@ def select(
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Mask, weights and counts: by `stable` where there is a centre, and otherwise by `paper`."""
-    mask = embeddings.new_empty(embeddings.shape, dtype=torch.bool)
-    weights = embeddings.new_empty(embeddings.shape, dtype=dtype)
+    mask, weights = _empty(embeddings, torch.bool), _empty(embeddings, dtype)
     kept = embeddings.new_empty(len(embeddings), dtype=torch.int64)
     for rows in row_chunks(len(embeddings), embeddings.shape[1], embeddings.device):
         signal = embeddings[rows] if centre is None else embeddings[rows] - centre
