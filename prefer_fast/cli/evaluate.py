@@ -13,8 +13,10 @@ from prefer_fast.cli.running import exit_if_failed, quiet_pipe
 from prefer_fast.errors import PreferError
 from prefer_fast.evaluation import settings
 from prefer_fast.output.destinations import format_of, text_output
-from prefer_fast.output.overwriting import protect_inputs
+from prefer_fast.output.overwriting import PLOT, protect_inputs
 from prefer_fast.runtime.files import check_writable
+
+_PLOTS, _DRAWS = Path("plots"), settings.Settings.draws
 
 
 def _repeatable(purpose: str, kind: object, default: str, *more: str) -> Any:
@@ -56,11 +58,11 @@ def evaluate(
         settings.ReportFormat | None, Option(show_default="the output's suffix, or table")
     ] = None,
     output: Annotated[Path | None, Option("--output", "-o", help="Write the results here.")] = None,
-    plots: Annotated[Path, Option(help="The folder for figures.")] = Path("plots"),
+    plots: Annotated[Path, Option(help="The folder for figures.")] = _PLOTS,
     model: options.Model = None,
     templates: options.Templates = None,
     prompts: options.Prompts = None,
-    draws: Annotated[int, Option(min=2, help="Draws of prompts for each point of figure3.")] = 10,
+    draws: Annotated[int, Option(min=2, help="Draws of prompts for each point of figure3.")] = _DRAWS,
     seed: Annotated[int, Option(min=0, max=2**32, help="For figure3 and figure4.")] = 0,
     cache: Annotated[
         Path | None,
@@ -95,6 +97,8 @@ def evaluate(
             or any(f for _, f in sources)
         ):
             raise PreferError("a --classifier has its own labels, prompts, method and weights")
+        if (plots, draws, seed) != (_PLOTS, _DRAWS, 0):
+            raise PreferError("--plots, --draws and --seed go with --analysis, not --classifier")
 
         from prefer_fast.classifier.api import Classifier
         from prefer_fast.evaluation.saved import evaluate_classifier
@@ -127,13 +131,14 @@ def evaluate(
 
     from prefer_fast.evaluation import report, study
     from prefer_fast.evaluation.datasets import Dataset
-    from prefer_fast.evaluation.plots import PLOTS, save_plots
+    from prefer_fast.evaluation.plots import PLOTS, plot_path, save_plots
     from prefer_fast.labels import read_labels
 
     read = partial(read_labels, name_column=name_column, id_column=id_column)
     datasets = [Dataset.open(path, read(file) if file else None, split) for path, file in sources]
-    if PLOTS.keys() & set(plan.analyses):
+    for figure in PLOTS.keys() & set(plan.analyses):
         _make_folder(plots)
+        protect_inputs(plot_path(plots, figure), [], PLOT)
     findings = study.evaluate(datasets, plan)
     if style != "table" or output:
         print(*report.describe_data(findings), sep="\n", file=sys.stderr)

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from prefer_fast.cli.running import quiet_pipe
 from prefer_fast.errors import PreferError
 from prefer_fast.output.destinations import text_output
-from prefer_fast.output.overwriting import PICTURE, protect_inputs
+from prefer_fast.output.overwriting import PLOT, protect_inputs
 
 _MOST_PLOTTED = 16
 
@@ -31,7 +31,7 @@ def inspect(
     from prefer_fast.classifier.choosing import find_classes
     from prefer_fast.evaluation import inspection
 
-    protect_inputs(plot, [file], PICTURE)
+    protect_inputs(plot, [file], PLOT)
     contents = file_format.load(file)
     positions = find_classes(contents.vocabulary, label) if label else [0] * bool(plot)
     if plot:

@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
 
 from prefer_fast.errors import PreferError
 from prefer_fast.output import terminal_text
+from prefer_fast.output.overwriting import PLOT_MARK
 from prefer_fast.runtime.files import atomic_path, check_writable
 
 BLUE, ORANGE, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#777777"
@@ -47,5 +49,7 @@ def canvas(path: Path, width: float, height: float) -> Iterator[Figure]:
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(figsize=(width, height), layout="constrained")
         yield figure
+        kind = path.suffix[1:].lower()
+        mark: Any = {"pil_kwargs": {"comment": PLOT_MARK}} if kind in ("jpg", "jpeg") else {}
         with atomic_path(path) as draft:
-            figure.savefig(draft, dpi=100, format=path.suffix[1:].lower())
+            figure.savefig(draft, dpi=100, format=kind, **mark)

@@ -22,12 +22,16 @@ _OFF_THE_SCALE = 15
 Panel = tuple[str, list[Record]]
 
 
+def plot_path(folder: Path, analysis: str) -> Path:
+    return folder / f"{analysis}.png"
+
+
 def save_plots(findings: Findings, folder: Path) -> list[Path]:
     """Write `ANALYSIS.png` for each analysis that has a figure."""
     paths = []
     for analysis, records in group_by(findings.results, "analysis").items():
         if analysis in PLOTS:
-            paths.append(folder / f"{analysis}.png")
+            paths.append(plot_path(folder, analysis))
             PLOTS[analysis](records, paths[-1])
     return paths
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from prefer_fast.errors import PreferError
 from prefer_fast.runtime.files import PathLike
 
-PICTURE, CLASSIFIER, EMBEDDINGS = "a picture", "a classifier", "a file of embeddings"
+PLOT, CLASSIFIER, EMBEDDINGS = "a plot", "a classifier", "a file of embeddings"
+PLOT_MARK = "Matplotlib"  # it writes this in a PNG itself, and we do in a JPEG
 _MODEL = "part of a model, or another program's tensors"
 _TORCH_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth")
 _ZIP_OR_PICKLE = (b"PK", b"\x80")
@@ -39,7 +40,7 @@ def _kind_of(path: Path) -> str | None:
         return EMBEDDINGS if {"model", "notes"} <= set(metadata) else _MODEL
     suffixes = {path.suffix.lower(), path.resolve().suffix.lower()}
     if suffixes.intersection(IMAGE_SUFFIXES):
-        return PICTURE
+        return PLOT if _is_plot(path) else "a picture"
     if suffixes & {".npy", ".npz"}:
         return EMBEDDINGS
     if suffixes & {".parquet", ".pq"}:
@@ -49,6 +50,15 @@ def _kind_of(path: Path) -> str | None:
     with path.open("rb") as stream:
         is_checkpoint = path.suffix in _TORCH_SUFFIXES and stream.read(2).startswith(_ZIP_OR_PICKLE)
     return _MODEL if is_checkpoint or path.name == "open_clip_config.json" else None
+
+
+def _is_plot(path: Path) -> bool:
+    from PIL import Image
+
+    with suppress(OSError, Image.DecompressionBombError), Image.open(path) as image:
+        maker = image.info.get("Software") or image.info.get("comment")
+        return PLOT_MARK in str(maker)
+    return False
 
 
 def _kind_of_table(path: Path) -> str | None:

@@ -196,10 +196,13 @@ def test_names_stay_text(run, arrays, tmp_path):
         ({}, ["-o", "nowhere/out.csv"], "no folder"),
         ({}, ["--analysis", "figure4", "--plots", "bad.npz"], "cannot save plots"),
         ({}, ["--analysis", "figure3", "--templates", "one.txt"], "needs 5 prompts"),
+        ({}, ["--analysis", "figure4", "--plots", "."], "figure4.png is a picture"),
+        ({}, ["--classifier", "c", "--seed", "3"], "go with --analysis"),
     ],
 )
 def test_mistakes(run, arrays, tmp_path, change, options, message):
     (tmp_path / "one.txt").write_text("art of a {}")
+    Image.new("RGB", (8, 8)).save("figure4.png")
     np.savez("bad.npz", **{k: v for k, v in (arrays | change).items() if v is not None})
     result = run("evaluate", "bad.npz", *options)
     assert (result.status, result.out, result.err.count("\n")) == (2, "", 1)

@@ -43,6 +43,16 @@ def test_the_plot_shows_the_mask_and_labels_stay_text(run, build):
     assert ink[1] / ink[0] == pytest.approx(10, rel=0.2)
 
 
+@pytest.mark.parametrize("name", ["dog.png", "dog.jpg"])
+def test_a_plot_replaces_a_plot_but_never_a_picture(run, build, name):
+    build(keep=4)
+    assert [run("inspect", "c.safetensors", "--plot", name).status for _ in range(2)] == [0, 0]
+    Image.new("RGB", (8, 8)).save(name)
+    result = run("inspect", "c.safetensors", "--plot", name)
+    assert (result.status, Image.open(name).size) == (2, (8, 8))
+    assert "is a picture" in result.err
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
