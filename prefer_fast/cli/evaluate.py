@@ -62,7 +62,9 @@ def evaluate(
     model: options.Model = None,
     templates: options.Templates = None,
     prompts: options.Prompts = None,
-    draws: Annotated[int, Option(min=2, help="Draws of prompts for each point of figure3.")] = _DRAWS,
+    draws: Annotated[
+        int, Option(min=2, help="Draws of prompts for each point of figure3.")
+    ] = _DRAWS,
     seed: Annotated[int, Option(min=0, max=2**32, help="For figure3 and figure4.")] = 0,
     cache: Annotated[
         Path | None,

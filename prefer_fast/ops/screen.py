@@ -44,6 +44,8 @@ class Screen(NamedTuple):
     variances: np.ndarray  # float32 [C]
     least_variance: float
     draws: np.ndarray  # float32 [C]: log2 of a uniform random number, less `variances`
+    # Sparse values and indices as [C, S]. As stored, every slot of a class is a cache miss.
+    slots: tuple[Tensor, ...]
 
 
 def rounded(rows: Tensor) -> Rounded:
@@ -90,4 +92,6 @@ def make_screen(weights: Weights, channels: int) -> Screen:
         )  # outliers aside, an eighth
         variances = variances.clip(least)
         draws = np.log2(1 - np.random.default_rng(0).random(count, np.float32)) - variances
-    return Screen(centre, slabs, sizes, largest, variances, least, draws)
+    sparse = [] if weights[1] is None else [weights[0], weights[1]]
+    slots = across_cores(lambda part: part.T.clone(memory_format=torch.contiguous_format), sparse)
+    return Screen(centre, slabs, sizes, largest, variances, least, draws, tuple(slots))

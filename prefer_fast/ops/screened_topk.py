@@ -8,8 +8,9 @@ Estimates are in bits, because torch's `exp2` is four times as fast as its `exp`
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,10 +20,11 @@ from torch import Tensor
 from prefer_fast.ops import onednn, ranking, torch_scoring
 from prefer_fast.ops.accumulation import exact_products
 from prefer_fast.ops.chunks import CPU_ELEMENTS, even_spans, spans
-from prefer_fast.ops.copies import copy_of, float_values
+from prefer_fast.ops.copies import copy_of
+from prefer_fast.ops.packing import unpacked
 from prefer_fast.ops.ranking import TopK
 from prefer_fast.ops.screen import SLAB_CLASSES, USUAL_ERROR, Screen, Slab, make_screen, rounded
-from prefer_fast.ops.torch_scoring import Weights, count_classes, scaled_logits, some_classes
+from prefer_fast.ops.torch_scoring import Weights, count_classes, scaled_logits
 from prefer_fast.runtime.threads import (
     across_cores,
     lightly,
@@ -36,6 +38,8 @@ LEAST_CLASSES_FOR_EACH_K = 512
 TILE_ROWS = 128
 TILE_ELEMENTS = 1 << 19
 LEAST_ROWS_A_THREAD = 32
+# With so few rows, starting a product takes a fifth of its time, so each thread starts its own.
+MOST_ROWS_BY_SLABS = 4
 MOST_ENTRIES = 1 << 22  # that a scan holds, for all of a tile's images
 # At worst, the sample leaves this relative standard deviation in a probability.
 SAMPLING_ERROR = 0.002
@@ -98,8 +102,8 @@ def _topk(
     """An image that the screen cannot narrow down gets indices of -1."""
     images = lightly(torch_scoring.rounded_for, images, weights[0].dtype).contiguous()
     query = on_one_core(_query, images, screen, scale)
-    found, chances = _narrow(_scan(query, screen, k), query, screen, k)
-    logits = _rescore(images, weights, scale, found, threads)
+    found, chances = _narrow(_scan(query, screen, k, threads), query, screen, k)
+    logits = _rescore(images, weights, screen, scale, found, threads)
     common = scale * (images.numpy() * screen.centre.numpy()).sum(1, dtype=float)
     exact = (logits - common[found.rows]) * BITS
     normalisers = common + _totals(found, chances, exact, count_classes(weights)) / BITS
@@ -127,7 +131,7 @@ def _query(images: Tensor, screen: Screen, scale: float) -> Query:
     return Query(unsigned, _column(scales.astype(float) * (scale * BITS)), factors, efforts)
 
 
-def _scan(query: Query, screen: Screen, k: int) -> Shortlist:
+def _scan(query: Query, screen: Screen, k: int, threads: int) -> Shortlist:
     """Floors and totals only rise from tile to tile, so each keeps all that the end may want."""
     batch, slabs = len(query.levels), screen.slabs
     leaders, totals = np.full((batch, k), -np.inf), np.full(batch, -np.inf)
@@ -137,9 +141,9 @@ def _scan(query: Query, screen: Screen, k: int) -> Shortlist:
     count = min(len(slabs), math.ceil(batch * len(screen.draws) / TILE_ELEMENTS))
     spare, kept = query.gains.new_empty(batch * math.ceil(len(slabs) / count) * SLAB_CLASSES), []
 
-    def scan_tile(slabs: list[Slab], bounds: ndarray) -> None:
+    def scan_tile(slabs: list[Slab], bounds: ndarray, each: Callable[..., Any]) -> None:
         nonlocal leaders, totals, room
-        products = [slab.weights(query.levels) for slab in slabs]
+        products = list(each(lambda slab: slab.weights(query.levels), slabs))
         tile = (torch.cat(products, 1) if products[1:] else products[0]).mul_(query.gains)
         maxima = ranking.group_maxima(tile, k)
         leaders = ranking.largest(np.concatenate([leaders, maxima - bounds[:, None]], 1), k)
@@ -158,8 +162,12 @@ def _scan(query: Query, screen: Screen, k: int) -> Shortlist:
         room -= np.bincount(rows, minlength=batch)
 
     for run in even_spans(len(slabs), count):
-        kind = query.levels.shape, slabs[run.stop - 1].classes.stop - slabs[run.start].classes.start
-        on_free_cores(kind, scan_tile, slabs[run], bounds[run].max(0))
+        tile = slabs[run], bounds[run].max(0)
+        if batch <= MOST_ROWS_BY_SLABS:
+            on_one_core(scan_tile, *tile, partial(across_cores, threads=threads))
+        else:
+            width = slabs[run.stop - 1].classes.stop - slabs[run.start].classes.start
+            on_free_cores((query.levels.shape, width), scan_tile, *tile, map)
     rows, classes, estimates = map(np.concatenate, zip(*kept, strict=True))
     screened = (room >= 0) & np.isfinite(totals)
     return Shortlist(rows, classes, estimates, leaders[:, 0], totals, screened)
@@ -196,7 +204,7 @@ def _narrow(found: Shortlist, query: Query, screen: Screen, k: int) -> tuple[Sho
 
 
 def _rescore(
-    images: Tensor, weights: Weights, scale: float, found: Shortlist, threads: int
+    images: Tensor, weights: Weights, screen: Screen, scale: float, found: Shortlist, threads: int
 ) -> ndarray:
     """The exact logits [n]. Fetching a class costs more than scoring it for several images.
 
@@ -208,11 +216,14 @@ def _rescore(
     size = math.ceil(count / max(pieces, 1) / 16) * 16 or 1
     logits, classes = np.empty(count, np.float32), np.zeros(pieces * size + size, np.int64)
     classes[:count] = found.classes
+    values, indices = screen.slots or (weights[0], None)
 
     def score(piece: slice) -> None:
         rows, own = found.rows[piece], torch.from_numpy(classes[piece.start :][:size])
         first = max(0, min(rows[0], rows[-1] - 1))
-        matrix = float_values(some_classes(weights, own), channels)
+        matrix = values.index_select(0, own).float()
+        if indices is not None:
+            matrix = unpacked(matrix.T, indices.index_select(0, own).T, channels)
         scores = onednn.linear(images[first : max(2, rows[-1] + 1)], matrix)
         logits[piece] = scores.numpy()[rows - first, np.arange(len(rows))]
 
