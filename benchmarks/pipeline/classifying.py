@@ -78,7 +78,7 @@ def beside_openvino(bench: Bench) -> None:
     model, preprocess = baselines.load(bench.model, bench.encoder.device)
     pixels, dtype = baselines.pixels_of(paths, preprocess), bench.encoder.image_dtype
     tower = image_tower(model.requires_grad_(False), bench.encoder.device, dtype)
-    batches = pixels.contiguous(memory_format=torch.channels_last).split(8)
+    batches = pixels.contiguous(memory_format=torch.channels_last).split(16)
     works: dict[str, Callable[[], object]] = {
         "files": partial(bench.encoder.embed_images, paths),
         "tower": lambda: list(map(tower, batches)),

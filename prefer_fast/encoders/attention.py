@@ -18,11 +18,14 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None
     """Each is [B, heads, tokens, head width], as is the result. `mask` is added to the scores."""
     if is_by_products(queries):
         # Operands laid out as oneDNN wants them, with a scale that makes `exp2` serve for `exp`.
-        queries, keys, values = (part.contiguous() for part in (queries, keys, values))
-        scores = (queries * (queries.shape[-1] ** -0.5 / math.log(2))) @ keys.mT
+        scale = queries.shape[-1] ** -0.5 / math.log(2)
+        scaled = torch.mul(queries, scale, out=queries.new_empty(queries.shape))
+        scores = scaled @ keys.contiguous().mT
         # A softmax that subtracts no maximum takes a third of the time, unless it overflows.
         weights = (scores if mask is None else scores.add_(mask)).exp2_()
         sums = weights.sum(-1, keepdim=True)
         if 1e-30 < sums.min().item() <= sums.max().item() < 1e30:
-            return (weights @ values).div_(sums)
+            # With each token's heads together, as the next product reads them.
+            out = scaled.view(scaled.transpose(1, 2).shape).transpose(1, 2)
+            return torch.div(weights @ values.contiguous(), sums, out=out)
     return scaled_dot_product_attention(queries, keys, values, attn_mask=mask)

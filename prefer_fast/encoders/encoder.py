@@ -209,7 +209,7 @@ class Encoder:
         """One result for each group of images. At most `ahead` images are decoded before need."""
         preprocessor, _ = self._vision
         on_gpu = self.device.type == "cuda"
-        size = 256 if on_gpu else 8
+        size = 256 if on_gpu else 16
         threads = min(own_cores(), 32) if on_gpu else torch.get_num_threads()
         sources = chain.from_iterable(chain(group, [_END_OF_GROUP]) for group in groups)
         crops = prefetch(

@@ -5,8 +5,8 @@ normalised token has no huge channels, so one fixed step rounds them all. The in
 two products are rotated too, and each token gets a step of its own.
 """
 
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import Any, Final
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from prefer_fast.ops.chunks import row_chunks
 from prefer_fast.runtime.threads import across_cores, on_one_core
 
 _CPU = torch.device("cpu")
+_MIXED_CHANNELS: Final = 16  # as faithful as 64, in less time
 _NORMED_STEP = 1 / 32  # which clips at four standard deviations
 _ROUNDED_ZERO = onednn.INT8_ZERO + 0.5  # with this added, truncation rounds to the nearest level
 
@@ -68,7 +69,7 @@ class _LinearIntoStream:
     """With `rotate`, the inputs' channels are first mixed in blocks."""
 
     def __init__(self, weight: Tensor, bias: Tensor, rotate: bool) -> None:
-        self.mix = int8.rotate if rotate else nn.Identity()
+        self.mix = partial(int8.rotate, block=_MIXED_CHANNELS) if rotate else nn.Identity()
         weight = self.mix(_rotated(weight.T).T.contiguous())
         self.weights, self.inputs = onednn.Int8Weights(*int8.quantise(weight)), weight.shape[1]
         self.bias = _rotated(bias[None])

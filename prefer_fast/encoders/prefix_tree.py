@@ -26,7 +26,7 @@ class TreeSize(NamedTuple):
 
 # A CPU is fastest when a tree's activations stay in cache. A GPU wants few launches, and few
 # distinct shapes, because cuDNN plans its attention anew for each.
-TREE_SIZES = {"cpu": TreeSize(1024, 16, 32), "cuda": TreeSize(1 << 17, 64, 4096)}
+TREE_SIZES = {"cpu": TreeSize(2048, 32, 32), "cuda": TreeSize(1 << 17, 64, 4096)}
 
 
 def prefix_trees(

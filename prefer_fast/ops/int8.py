@@ -5,6 +5,7 @@ product spreads those channels out, and leaves the product as it was.
 """
 
 from functools import cache
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -12,27 +13,26 @@ from torch.nn.functional import pad
 
 from prefer_fast.ops import onednn
 
-BLOCK = 64
 LEVELS = 127
 LEAST_STEP = torch.finfo(torch.float32).tiny
 
 
 @cache
-def _rotation(dtype: torch.dtype) -> Tensor:
-    """A packed Hadamard matrix, whose entries of ±1/8 are exact in every type."""
+def _rotation(block: int, dtype: torch.dtype) -> Tensor:
+    """A packed Hadamard matrix, whose entries of ±1/4 or ±1/8 are exact in every type."""
     matrix = torch.ones(1, 1, device="cpu", dtype=dtype)
-    while len(matrix) < BLOCK:
+    while len(matrix) < block:
         matrix = torch.cat([torch.cat([matrix, matrix], 1), torch.cat([matrix, -matrix], 1)])
     # Without mixed signs, whatever a block's channels have in common would gather in the first.
-    signs = torch.randint(2, (BLOCK,), generator=torch.Generator().manual_seed(0), device="cpu")
-    return onednn.pack_linear(matrix * (2 * signs - 1) * BLOCK**-0.5)
+    signs = torch.randint(2, (block,), generator=torch.Generator().manual_seed(0), device="cpu")
+    return onednn.pack_linear(matrix * (2 * signs - 1) * block**-0.5)
 
 
-def rotate(rows: Tensor) -> Tensor:
-    """[N, F] with each block of 64 channels rotated. F is padded to whole blocks."""
-    if spare := -rows.shape[1] % BLOCK:
+def rotate(rows: Tensor, block: Literal[16, 64] = 64) -> Tensor:
+    """[N, F] with each `block` of channels rotated. F is padded to whole blocks."""
+    if spare := -rows.shape[1] % block:
         rows = pad(rows, (0, spare))
-    return onednn.linear(rows.reshape(-1, BLOCK), _rotation(rows.dtype)).view(rows.shape)
+    return onednn.linear(rows.reshape(-1, block), _rotation(block, rows.dtype)).view(rows.shape)
 
 
 def steps_of(rows: Tensor) -> Tensor:
