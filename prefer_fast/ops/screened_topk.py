@@ -24,7 +24,7 @@ from prefer_fast.ops.copies import copy_of
 from prefer_fast.ops.packing import unpacked
 from prefer_fast.ops.ranking import TopK
 from prefer_fast.ops.screen import SLAB_CLASSES, USUAL_ERROR, Screen, Slab, make_screen, rounded
-from prefer_fast.ops.torch_scoring import Weights, count_classes, scaled_logits
+from prefer_fast.ops.torch_scoring import Weights, count_classes, float_product, scaled_logits
 from prefer_fast.runtime.threads import (
     across_cores,
     lightly,
@@ -100,7 +100,7 @@ def _topk(
     images: Tensor, weights: Weights, screen: Screen, k: int, scale: float, threads: int
 ) -> TopK:
     """An image that the screen cannot narrow down gets indices of -1."""
-    images = lightly(torch_scoring.rounded_for, images, weights[0].dtype).contiguous()
+    images = lightly(torch_scoring.rounded_for, images, weights[0].dtype)
     query = on_one_core(_query, images, screen, scale)
     found, chances = _narrow(_scan(query, screen, k, threads), query, screen, k)
     logits = _rescore(images, weights, screen, scale, found, threads)
@@ -217,6 +217,7 @@ def _rescore(
     logits, classes = np.empty(count, np.float32), np.zeros(pieces * size + size, np.int64)
     classes[:count] = found.classes
     values, indices = screen.slots or (weights[0], None)
+    whole = len(values) * channels
 
     def score(piece: slice) -> None:
         rows, own = found.rows[piece], torch.from_numpy(classes[piece.start :][:size])
@@ -224,7 +225,7 @@ def _rescore(
         matrix = values.index_select(0, own).float()
         if indices is not None:
             matrix = unpacked(matrix.T, indices.index_select(0, own).T, channels)
-        scores = onednn.linear(images[first : max(2, rows[-1] + 1)], matrix)
+        scores = float_product(images[first : max(2, rows[-1] + 1)], matrix, whole)
         logits[piece] = scores.numpy()[rows - first, np.arange(len(rows))]
 
     across_cores(score, list(spans(count, size)), threads)

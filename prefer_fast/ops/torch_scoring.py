@@ -64,7 +64,7 @@ def scaled_logits(images: Tensor, weights: Weights, scale: float) -> Tensor:
     stored = values.dtype
     images = rounded_for(images, stored)
     if stored == torch.float32 and indices is None and mask is None:
-        logits = _product(images, values, values.numel())
+        logits = float_product(images, values, values.numel())
     else:
         logits = images.new_empty((images.shape[0], count_classes(weights)))
         (_dense_logits if indices is None else _sparse_logits)(images, weights, logits)
@@ -73,7 +73,7 @@ def scaled_logits(images: Tensor, weights: Weights, scale: float) -> Tensor:
     return logits if scale == 1 else logits.mul_(scale)
 
 
-def _product(images: Tensor, matrix: Tensor, whole: int) -> Tensor:
+def float_product(images: Tensor, matrix: Tensor, whole: int) -> Tensor:
     """float32 [B, F] times the transpose of [n, F]. Neither route is lowered by autocast.
 
     The route goes by the size of the `whole` matrix, so that all its pieces are summed alike.
@@ -96,7 +96,7 @@ def _dense_logits(images: Tensor, weights: Weights, logits: Tensor) -> None:
         piece = widened[: rows.stop - rows.start].copy_(values[rows])
         if mask is not None:
             piece.masked_fill_(~mask[rows], 0)
-        logits[:, rows] = _product(images, piece, values.numel())
+        logits[:, rows] = float_product(images, piece, values.numel())
 
 
 def _sparse_logits(images: Tensor, weights: Weights, logits: Tensor) -> None:
