@@ -32,6 +32,7 @@ def _kind_of(path: Path) -> str | None:
     from safetensors import SafetensorError, safe_open
 
     from prefer_fast.images import IMAGE_SUFFIXES
+    from prefer_fast.images.archives import ARCHIVE_SUFFIXES
 
     with suppress(SafetensorError), safe_open(path, "numpy") as file:
         metadata = file.metadata() or {}
@@ -45,7 +46,7 @@ def _kind_of(path: Path) -> str | None:
         return EMBEDDINGS
     if suffixes & {".parquet", ".pq"}:
         return _kind_of_table(path)
-    if suffixes & {".tar", ".zip"}:
+    if any(one.name.lower().endswith(ARCHIVE_SUFFIXES) for one in (path, path.resolve())):
         return "an archive"
     with path.open("rb") as stream:
         is_checkpoint = path.suffix in _TORCH_SUFFIXES and stream.read(2).startswith(_ZIP_OR_PICKLE)

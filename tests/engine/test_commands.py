@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import tarfile
 from unittest.mock import Mock
 
 import numpy as np
@@ -126,6 +127,8 @@ def test_edit_keeps_removes_and_adds(run, saved, tmp_path):
             "classify PICTURES --classifier SAVED -o out.xlsx",
             "table, csv, json, jsonl, parquet, html",
         ),
+        ("classify PICTURES --classifier SAVED -o shard.tgz", "is an archive"),
+        ("build labels.txt -o shard.tar.xz", "is an archive"),
         ("build labels.txt -o model.safetensors", "part of a model"),
         ("embed PICTURES -o SAVED", "is a classifier"),
         ("build labels.txt -o two.npz", "is a file of embeddings"),
@@ -160,6 +163,9 @@ def test_a_mistake_gives_one_line_and_changes_no_file(
     (tmp_path / "link").symlink_to("photo.png")
     save_file({"weight": torch.ones(1)}, "model.safetensors")
     torch.save({}, "model.pt")
+    for name, mode in ("shard.tgz", "w:gz"), ("shard.tar.xz", "w:xz"):
+        with tarfile.open(name, mode) as shard:
+            shard.add("photo.png")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     result = run(*({"SAVED": saved, "PICTURES": pictures}.get(a, a) for a in arguments.split()))
     assert (result.status, result.out, result.err.count("\n")) == (2, "", 1)
