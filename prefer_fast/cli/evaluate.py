@@ -138,8 +138,9 @@ def evaluate(
 
     read = partial(read_labels, name_column=name_column, id_column=id_column)
     datasets = [Dataset.open(path, read(file) if file else None, split) for path, file in sources]
-    for figure in PLOTS.keys() & set(plan.analyses):
+    if figures := PLOTS.keys() & set(plan.analyses):
         _make_folder(plots)
+    for figure in figures:
         protect_inputs(plot_path(plots, figure), [], PLOT)
     findings = study.evaluate(datasets, plan)
     if style != "table" or output:

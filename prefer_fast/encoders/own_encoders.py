@@ -15,7 +15,7 @@ from prefer_fast.encoders.identity import ModelIdentity
 from prefer_fast.errors import PreferError
 from prefer_fast.images import load_image
 from prefer_fast.ops.inputs import Array, as_floats, as_scale, check_extent
-from prefer_fast.prompts.templates import around_slots
+from prefer_fast.prompts.templates import fill_templates
 from prefer_fast.runtime.tensor_file import content_hash
 
 _TEXTS_AT_ONCE = 256
@@ -97,9 +97,7 @@ class _TextTower:
         return _Texts(list(texts))
 
     def tokenize_templates(self, names: Sequence[str], templates: Sequence[str]) -> _Texts:
-        return _Texts(
-            [name.join(parts) for parts in map(around_slots, templates) for name in names]
-        )
+        return _Texts(fill_templates(names, templates))
 
     def __call__(self, tokens: _Texts) -> Tensor:
         starts = range(0, len(tokens.texts), _TEXTS_AT_ONCE)

@@ -12,7 +12,7 @@ from prefer_fast.encoders.precision import attention_dtype, autocast_to, own_pre
 from prefer_fast.encoders.prefix_tree import TREE_SIZES, PrefixTree, prefix_trees
 from prefer_fast.encoders.tokens import PromptTokenizer, Tokens, as_plain_text
 from prefer_fast.encoders.transformer import PooledTransformer
-from prefer_fast.prompts.templates import around_slots
+from prefer_fast.prompts.templates import fill_templates
 from prefer_fast.runtime.threads import share_if_even
 
 
@@ -91,8 +91,7 @@ class PaddedTextTower:
         return Tokens(ids, torch.full((len(ids),), ids.shape[1]), int(full.sum()))
 
     def tokenize_templates(self, names: Sequence[str], templates: Sequence[str]) -> Tokens:
-        pieces = map(around_slots, templates)
-        return self.tokenize_texts([name.join(literal) for literal in pieces for name in names])
+        return self.tokenize_texts(fill_templates(names, templates))
 
     def __call__(self, tokens: Tokens) -> Tensor:
         """Unit embeddings, float32 [N, F]."""

@@ -79,7 +79,7 @@ def make_screen(weights: Weights, channels: int) -> Screen:
     sizes = np.empty((2, count), np.float32)
     runs = even_spans(count, math.ceil(count / SLAB_CLASSES))
     packed = across_cores(pack, runs)
-    # Estimates are held relative to the largest, so the longest class adds to every one's rounding.
+    # Room for float32's rounding, of a class's own logit and of those that it is compared with.
     sizes[1] += _FLOAT_ERROR * (
         sizes[0] + sizes[0].max() / 100 + float(vector_norm(centre.double()))
     )

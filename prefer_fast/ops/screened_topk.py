@@ -212,9 +212,9 @@ def _rescore(
     all have one size, and two images or more where there are as many.
     """
     count, channels = len(found.rows), images.shape[1]
-    pieces = math.ceil(count * channels / CPU_ELEMENTS)
-    size = math.ceil(count / max(pieces, 1) / 16) * 16 or 1
-    logits, classes = np.empty(count, np.float32), np.zeros(pieces * size + size, np.int64)
+    pieces = max(1, math.ceil(count * channels / CPU_ELEMENTS))
+    size = 16 * max(1, math.ceil(count / pieces / 16))
+    logits, classes = np.empty(count, np.float32), np.zeros(pieces * size, np.int64)
     classes[:count] = found.classes
     values, indices = screen.slots or (weights[0], None)
     whole = len(values) * channels

@@ -28,6 +28,11 @@ def around_slots(template: str) -> list[str]:
     return _SLOT.split(template)
 
 
+def fill_templates(names: Sequence[str], templates: Sequence[str]) -> list[str]:
+    """Every name in the first template, then every name in the next."""
+    return [name.join(pieces) for pieces in map(around_slots, templates) for name in names]
+
+
 def as_templates(templates: Sequence[str] | PathLike | None) -> list[str]:
     """Checked templates from a list, from a file of lines or JSON, or the built-in ones."""
     if templates is None:
