@@ -34,7 +34,7 @@ RIVAL_TILES = {
 def tile_timings(device: torch.device, classes: int, rounds: int) -> Iterator[str]:
     from triton.runtime.errors import OutOfResources
 
-    from prefer_kernels import tiles, topk
+    from prefer_kernels.gpu import tiles, topk
 
     weights = unit_rows(classes, 512, torch.float16, device)
     yield f"Top-5 of {classes:,} classes; the first tile for each batch is the one in use."

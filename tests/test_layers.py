@@ -41,7 +41,7 @@ def test_each_layer_imports_only_those_below_it():
 
 
 def test_the_kernels_know_nothing_of_the_package():
-    names = {name for path in ROOT.glob("kernels/*/*.py") for name in imported_by(path)}
+    names = {name for path in ROOT.glob("kernels/**/*.py") for name in imported_by(path)}
     assert "triton" in names
     assert not any(name.startswith("prefer_fast") for name in names)
 

@@ -31,9 +31,9 @@ def resolve_backend(backend: str, device: torch.device | str) -> Literal["triton
 @cache
 def kernels() -> Kernels:
     """Imported on first use, because the PyTorch back end must work without Triton."""
-    import prefer_kernels
+    from prefer_kernels import gpu
 
-    return prefer_kernels
+    return gpu
 
 
 @cache

@@ -63,7 +63,7 @@ class GroupEngine(Protocol):
 
 
 class Kernels(SelectionEngine, GroupEngine, Protocol):
-    """`prefer_kernels`. PyTorch's scoring takes other arguments."""
+    """`prefer_kernels.gpu`. PyTorch's scoring takes other arguments."""
 
     INTERPRETED: bool
     MAX_K: int

@@ -1,4 +1,4 @@
-"""The PyTorch back end of sums by group. It mirrors `prefer_kernels.groups`."""
+"""The PyTorch back end of sums by group. It mirrors `prefer_kernels.gpu.groups`."""
 
 from collections.abc import Callable
 

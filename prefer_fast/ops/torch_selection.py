@@ -1,6 +1,6 @@
 """The PyTorch back end of selection: the reference, a chunk of classes at a time.
 
-Its functions mirror the launchers in `prefer_kernels`, whose docstrings give the shapes.
+Its functions mirror the launchers in `prefer_kernels.gpu`, whose docstrings give the shapes.
 """
 
 import numpy as np

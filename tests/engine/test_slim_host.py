@@ -28,7 +28,7 @@ def missing(request, monkeypatch, tmp_path):
         monkeypatch.setenv("TRITON_CACHE_DIR", f"{os.devnull}/cache")
     else:
         monkeypatch.setattr("sysconfig.get_path", lambda *_: str(tmp_path))
-    monkeypatch.delattr("prefer_kernels.launch.Launch.__call__")
+    monkeypatch.delattr("prefer_kernels.gpu.launch.Launch.__call__")
     forget_the_host()
     yield request.param
     forget_the_host()

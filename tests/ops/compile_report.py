@@ -11,8 +11,8 @@ from itertools import product
 
 import torch
 
-import prefer_kernels as kernels
-from prefer_kernels import channels, groups, images, logits, moments, topk
+import prefer_kernels.gpu as kernels
+from prefer_kernels.gpu import channels, groups, images, logits, moments, topk
 from tests import simulator
 from tests.simulator.driver import resources
 

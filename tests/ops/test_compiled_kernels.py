@@ -45,7 +45,7 @@ def dense_products(report):
 
 
 def test_every_tile_in_the_tables_is_compiled(report):
-    from prefer_kernels import tiles
+    from prefer_kernels.gpu import tiles
 
     tables = [tiles.HOPPER if report["capability"] == 90 else tiles.AMPERE]
     tables += [tiles.INT8, tiles.MASKED, tiles.HEAVY, tiles.SPARSE, tiles.SPARSE_FLOAT32]

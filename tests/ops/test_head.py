@@ -88,7 +88,7 @@ def test_an_embedding_with_no_direction_spoils_only_its_own_row(backend, layout,
 
 @pytest.mark.parametrize("layout", ["dense", "sparse"])
 def test_the_head_in_several_chunks(monkeypatch, layout):
-    topk = pytest.importorskip("prefer_kernels.topk")
+    topk = pytest.importorskip("prefer_kernels.gpu.topk")
     monkeypatch.setattr(topk, "WORKSPACE_BYTES", 1024)
     monkeypatch.setattr(topk, "plan_topk", topk.plan_topk.__wrapped__)
     weights, centre = packed(700, 80, layout), unit(80, seed=3)

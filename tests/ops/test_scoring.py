@@ -93,7 +93,7 @@ def test_descent_through_tiles_and_groups(backend, classes, k):
 
 
 def test_a_batch_in_several_chunks(monkeypatch):
-    topk = pytest.importorskip("prefer_kernels.topk")
+    topk = pytest.importorskip("prefer_kernels.gpu.topk")
     monkeypatch.setattr(topk, "WORKSPACE_BYTES", 1024)
     monkeypatch.setattr(topk, "plan_topk", topk.plan_topk.__wrapped__)
     images, weights = unit(131, 80), unit(700, 80, dtype=torch.float16, seed=1)

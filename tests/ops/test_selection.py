@@ -175,7 +175,7 @@ def test_streaming_equals_one_call(backend, rule, monkeypatch):
 
 
 def test_programs_that_take_several_classes(monkeypatch):
-    moments = pytest.importorskip("prefer_kernels.moments")
+    moments = pytest.importorskip("prefer_kernels.gpu.moments")
     monkeypatch.setattr(moments, "ENOUGH_PROGRAMS", 3)
     inputs = prompts(11, 3, 20)
     ours, theirs = (select_channels(*inputs, backend=name) for name in ("triton", "torch"))

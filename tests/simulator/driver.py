@@ -78,7 +78,7 @@ class StandInDriver:
     def serve_host_tensors(self):
         """Let `backend="triton"` take CPU tensors, with this architecture's tiles."""
         from prefer_fast.ops import backends
-        from prefer_kernels import tiles
+        from prefer_kernels.gpu import tiles
 
         self.triton.get_current_device = lambda: -1  # what CPU and meta tensors report
         tiles.is_hopper = lambda device: self.capability[0] == 9
@@ -98,7 +98,7 @@ class StandInDriver:
 
     def _watch_launches(self):
         """The driver sees only addresses, so the tensors' extents are noted on the way in."""
-        from prefer_kernels.launch import Launch
+        from prefer_kernels.gpu.launch import Launch
 
         plain_call, thread = Launch.__call__, self._thread
 

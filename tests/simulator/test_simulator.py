@@ -64,7 +64,7 @@ def test_a_planted_fault_is_caught(monkeypatch, operands, fault):
 
 
 def test_a_direct_launch_sends_the_driver_the_jits_own_bytes(monkeypatch, operands):
-    from prefer_kernels.launch import Launch
+    from prefer_kernels.gpu.launch import Launch
 
     call, compared = Launch.__call__, []
 

@@ -9,13 +9,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from prefer_kernels.channels import (
+from prefer_kernels.gpu.channels import (
     best_channels,
     empty_selection,
     select,
     store_selection,
 )
-from prefer_kernels.launch import row_launch
+from prefer_kernels.gpu.launch import row_launch
 
 # To fill any GPU several times over. Past that, a program takes more classes than one.
 ENOUGH_PROGRAMS = 4096

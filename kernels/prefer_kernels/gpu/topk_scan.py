@@ -7,8 +7,8 @@ themselves if STORE_LOGITS, then each tile's softmax peak, and each tile's total
 import triton
 import triton.language as tl
 
-from prefer_kernels.products import deal_columns, tile_logits, tile_origin
-from prefer_kernels.softmax import relative_weight
+from prefer_kernels.gpu.products import deal_columns, tile_logits, tile_origin
+from prefer_kernels.gpu.softmax import relative_weight
 
 # Consecutive classes that one thread holds. A group is one cell or two.
 CELL = tl.constexpr(16)

@@ -8,11 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from prefer_kernels import tiles
-from prefer_kernels.casts import rounded
-from prefer_kernels.images import prepare
-from prefer_kernels.launch import Launch
-from prefer_kernels.products import Weights, tile_logits, tile_origin
+from prefer_kernels.gpu import tiles
+from prefer_kernels.gpu.casts import rounded
+from prefer_kernels.gpu.images import prepare
+from prefer_kernels.gpu.launch import Launch
+from prefer_kernels.gpu.products import Weights, tile_logits, tile_origin
 
 
 @triton.jit(do_not_specialize=["batch"])

@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from prefer_kernels.casts import rounded
-from prefer_kernels.launch import row_launch
-from prefer_kernels.products import Weights
+from prefer_kernels.gpu.casts import rounded
+from prefer_kernels.gpu.launch import row_launch
+from prefer_kernels.gpu.products import Weights
 
 # Batches up to this are rounded inside the product, which saves a launch. A taller tile would
 # stall on the conversion.

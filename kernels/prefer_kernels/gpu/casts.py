@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from prefer_kernels.launch import INTERPRETED
+from prefer_kernels.gpu.launch import INTERPRETED
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
 

@@ -13,9 +13,9 @@ With k = 2, two groups to a tile and two classes to a group:
 import triton
 import triton.language as tl
 
-from prefer_kernels.ordering import NO_KEY, absorb, key_index, make_keys
-from prefer_kernels.products import tile_logits
-from prefer_kernels.softmax import LOWEST, absorb_partials, store_answer
+from prefer_kernels.gpu.ordering import NO_KEY, absorb, key_index, make_keys
+from prefer_kernels.gpu.products import tile_logits
+from prefer_kernels.gpu.softmax import LOWEST, absorb_partials, store_answer
 
 
 @triton.jit(do_not_specialize=["k"])

@@ -6,7 +6,7 @@ A partial softmax is a peak (an unscaled logit) and a total: the sum of exp(scal
 import triton
 import triton.language as tl
 
-from prefer_kernels.ordering import key_index, key_value
+from prefer_kernels.gpu.ordering import key_index, key_value
 
 # The peak of nothing. Minus infinity would turn the difference of two such peaks into NaN.
 LOWEST = tl.constexpr(-3.0e38)

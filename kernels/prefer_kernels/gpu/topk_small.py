@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
-from prefer_kernels.casts import at_run_time
-from prefer_kernels.images import measure, normalising
-from prefer_kernels.ordering import best_keys, make_keys
-from prefer_kernels.products import tile_logits
-from prefer_kernels.softmax import LOWEST, absorb_partials, store_answer
+from prefer_kernels.gpu.casts import at_run_time
+from prefer_kernels.gpu.images import measure, normalising
+from prefer_kernels.gpu.ordering import best_keys, make_keys
+from prefer_kernels.gpu.products import tile_logits
+from prefer_kernels.gpu.softmax import LOWEST, absorb_partials, store_answer
 
 
 @triton.jit(do_not_specialize=["batch", "k"])

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from prefer_kernels import tiles
-from prefer_kernels.images import SHORT_BATCH, Images, prepare
-from prefer_kernels.launch import Launch
-from prefer_kernels.ordering import FEW
-from prefer_kernels.products import Weights
-from prefer_kernels.topk_finish import finish_kernel
-from prefer_kernels.topk_scan import scan_kernel
-from prefer_kernels.topk_small import small_kernel
+from prefer_kernels.gpu import tiles
+from prefer_kernels.gpu.images import SHORT_BATCH, Images, prepare
+from prefer_kernels.gpu.launch import Launch
+from prefer_kernels.gpu.ordering import FEW
+from prefer_kernels.gpu.products import Weights
+from prefer_kernels.gpu.topk_finish import finish_kernel
+from prefer_kernels.gpu.topk_scan import scan_kernel
+from prefer_kernels.gpu.topk_small import small_kernel
 
 MAX_K = 128
 SMALL_CLASSES = 512

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from prefer_kernels.launch import Launch
-from prefer_kernels.products import Weights
+from prefer_kernels.gpu.launch import Launch
+from prefer_kernels.gpu.products import Weights
 
 
 @cache

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from prefer_kernels.casts import rounded
-from prefer_kernels.launch import row_launch
-from prefer_kernels.ordering import INT32_MAX, from_ordinal, ordinal, sorted_best
+from prefer_kernels.gpu.casts import rounded
+from prefer_kernels.gpu.launch import row_launch
+from prefer_kernels.gpu.ordering import INT32_MAX, from_ordinal, ordinal, sorted_best
 
 # No weight above this share of its class's root mean square counts as noise.
 NOISE_CEILING = tl.constexpr(0.2)

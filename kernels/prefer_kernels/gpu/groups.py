@@ -18,12 +18,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from prefer_kernels import tiles
-from prefer_kernels.images import prepare
-from prefer_kernels.launch import Launch
-from prefer_kernels.ordering import NO_KEY, absorb, key_index, make_keys
-from prefer_kernels.products import Weights, deal_columns, tile_logits, tile_origin
-from prefer_kernels.softmax import LOWEST, absorb_partials, relative_weight, store_answer
+from prefer_kernels.gpu import tiles
+from prefer_kernels.gpu.images import prepare
+from prefer_kernels.gpu.launch import Launch
+from prefer_kernels.gpu.ordering import NO_KEY, absorb, key_index, make_keys
+from prefer_kernels.gpu.products import Weights, deal_columns, tile_logits, tile_origin
+from prefer_kernels.gpu.softmax import LOWEST, absorb_partials, relative_weight, store_answer
 
 JOIN_BLOCK = 128
 RANK_BLOCK = 2048
