@@ -24,7 +24,6 @@ format: .venv/installed
 
 benchmark: .venv/installed
 	$(BIN)/python -m benchmarks.throughput
-	$(BIN)/python -m benchmarks.levels
 	$(BIN)/python -m benchmarks.end_to_end
 
 # The kernel tests as compiled code, the rest on pretend CUDA, and last the whole job.
@@ -48,7 +47,6 @@ gpu-test:
 
 gpu-benchmark:
 	$(PYTHON) -m benchmarks.throughput
-	$(PYTHON) -m benchmarks.levels
 
 check-install: .venv/installed
 	bash .ci/check-install

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-OPERATIONS = ("topk", "logits", "paper", "stable")
+OPERATIONS = ("topk", "logits", "groups", "paper", "stable")
 DTYPES = ("float16", "bfloat16", "float32")
 # A tensor of the images' type; or packed: float16 under float32 images, int8, 10% of channels.
 STORAGES = ("plain", "mixed", "int8", "sparse")
@@ -19,6 +19,7 @@ KS = (1, 5, 100)
 MILLION = 1_000_000
 DOMAINS = 30
 SPARSE_SHARE = 0.1
+CLASSES_A_GROUP = 100
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Case:
         words = [self.operation, f"C={self.classes}"]
         words += [] if self.selects else [f"B={self.batch}"]
         words += [f"F={self.channels}"]
-        words += [f"k={self.k}"] if self.operation == "topk" else []
+        words += [f"k={self.k}"] if self.operation in ("topk", "groups") else []
         words += [] if self.storage == "mixed" else [self.dtype]
         words += [] if self.storage == "plain" else [self.storage]
         words += [] if self.route == "tensor" else ["build" if self.selects else "head"]
@@ -53,7 +54,9 @@ def _canonical(case: Case) -> Case:
         return replace(case, batch=0, k=5, storage="plain")
     if case.storage == "mixed":
         case = replace(case, dtype="float16")
-    return case if case.operation == "topk" else replace(case, k=5, route="tensor")
+    if case.operation == "logits":
+        case = replace(case, k=5)
+    return case if case.operation == "topk" else replace(case, route="tensor")
 
 
 # One case for each target and each route. No time limit drops these.
@@ -68,6 +71,7 @@ GPU_TARGET_CASES = (
     Case("topk", 345, 256),
     Case("topk", 21_841, 4_096, 768, k=100),
     Case("logits", 21_841, 256),
+    Case("groups", MILLION, 256),
     Case("topk", 100_000, 256, storage="mixed", route="classifier"),
     Case("stable", 21_841, dtype="float32", route="classifier"),
 )
@@ -76,13 +80,16 @@ GPU_TARGET_CASES = (
 def default_slice(on_gpu: bool) -> list[Case]:
     """On a CPU each case has a target. On a GPU, `GPU_TARGET_CASES` come first."""
     if not on_gpu:
-        small, large = [(7, 1), (345, 16), (1_000, 1)], product((100_000, 500_000), (1, 16, 256))
+        batches = (1, 16, 256)
+        small, large = product((7, 345), batches[:2], ROUTES), product((21_841, 500_000), batches)
         return [
             *(Case("topk", classes, batch, storage="mixed") for classes, batch in large),
-            *(Case("topk", classes, batch, dtype="float32") for classes, batch in small),
+            *(Case("topk", c, b, storage="mixed", route=route) for c, b, route in small),
+            Case("topk", 5_000, 64, storage="mixed"),
             Case("topk", 100_000, 64, storage="int8"),
             Case("topk", 100_000, 4, storage="sparse"),
-            Case("topk", 21_841, 256, storage="mixed", route="classifier"),
+            Case("topk", 100_000, 32, storage="mixed", route="classifier"),
+            *(Case("groups", MILLION, batch, storage="mixed") for batch in batches),
             Case("paper", 1_000, dtype="float32"),
             Case("stable", 1_000, dtype="float32"),
             Case("stable", 1_000, dtype="float32", route="classifier"),
@@ -92,6 +99,7 @@ def default_slice(on_gpu: bool) -> list[Case]:
         Case("topk", 100_000, 4_096),
         Case("topk", MILLION, 256),
         Case("topk", MILLION, 16),
+        Case("groups", MILLION, 1),
         Case("topk", MILLION, 16, storage="int8"),
         Case("topk", MILLION, 16, storage="sparse"),
         Case("topk", 345, 1),

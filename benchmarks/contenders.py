@@ -11,25 +11,25 @@ from torch import Tensor
 from torch.nn.functional import linear, normalize
 
 from benchmarks import faiss_search
-from benchmarks.cases import DOMAINS, SPARSE_SHARE, Case
+from benchmarks.cases import CLASSES_A_GROUP, DOMAINS, SPARSE_SHARE, Case
 from benchmarks.inputs import RealInputs, keep_largest, unit_rows
 from prefer_fast import ops
 from prefer_fast.classifier.head import Head
-from prefer_fast.ops import onednn, reference
 from prefer_fast.ops.chunks import spans
-from prefer_fast.runtime.threads import on_one_core
+from prefer_fast.ops.reference import formulas
 
 SCALE = 100.0
 OURS = "prefer"
 PRODUCT = "product"  # without softmax or top-k
+READ = "read"  # a sum of selection's input
 ONE_THREAD = "one_thread"  # our own call
 DEVICE_BASELINES = {
-    "cpu": ("eager", "compiled", "bfloat16", *faiss_search.INDEXES, PRODUCT, ONE_THREAD),
+    "cpu": ("eager", "compiled", "bfloat16", *faiss_search.INDEXES, PRODUCT, READ, ONE_THREAD),
     "cuda": ("eager", "compiled", "flash_knn", PRODUCT),
 }
 BASELINES = tuple(dict.fromkeys(chain(*DEVICE_BASELINES.values())))
 # Shown for comparison: they do part of the work, or rank by rounded weights, or are ours.
-NOT_RIVALS = {OURS, PRODUCT, ONE_THREAD, "faiss_sq8"}
+NOT_RIVALS = {OURS, PRODUCT, READ, ONE_THREAD, "faiss_sq8"}
 # A baseline works in pieces of this many elements, so that it does not run out of memory.
 PIECE_ELEMENTS = {"cpu": 1 << 28, "cuda": 1 << 30}
 _ROUNDED_TO = dict.fromkeys(["faiss_fp16", "faiss_split"], torch.float16)
@@ -67,10 +67,19 @@ def prepare(
     )
     function, arguments, _ = contest.contenders[OURS]
     everyone = contest.contenders | {
-        ONE_THREAD: Contender(partial(on_one_core, function), arguments)
+        ONE_THREAD: Contender(partial(on_one_thread, function), arguments)
     }
     wanted = {OURS, *baselines} & {OURS, *DEVICE_BASELINES[device.type]}
     return contest._replace(contenders={n: c for n, c in everyone.items() if n in wanted})
+
+
+def on_one_thread(function: Callable[..., Any], *arguments: object) -> Any:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return function(*arguments)
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _in_pieces(function: Callable[..., Any], step: int, shared: int) -> Callable[..., Any]:
@@ -132,14 +141,24 @@ def _scoring(
         probabilities, indices = (SCALE * images @ weights.T).softmax(1).topk(k)
         return indices, probabilities
 
+    group_of = None
     if case.operation == "logits":
         contenders = {OURS: Contender(ops.masked_logits, ours), "eager": Contender(linear, theirs)}
         written = case.classes * ours[0].element_size()
+    elif case.operation == "groups":
+        count = -(-case.classes // CLASSES_A_GROUP)
+        group_of, k = torch.randperm(case.classes, device=device) % count, min(k, count)
+        by_groups = partial(ops.grouped_topk, groups=ops.group_classes(group_of), k=k, scale=SCALE)
+        by_index_add = partial(_by_index_add, group_of=group_of, count=count, k=k)
+        contenders = {OURS: Contender(by_groups, ours)}
+        contenders |= _eager_and_compiled(by_index_add, theirs, (), case.classes, 1)
+        written = 20 * k + 4
     else:
         top_k = Contender(partial(ops.masked_topk, k=k, scale=SCALE), ours)
         if by_head:
             packed = ops.pack_weights(weights) if isinstance(weights, Tensor) else weights
-            head = Head(packed, unit_rows(1, case.channels, torch.float32, device)[0], SCALE)
+            centre = unit_rows(1, case.channels, torch.float32, device)[0]
+            head = Head(packed, centre, SCALE, as_buffers=False)
             top_k = Contender(lambda images, head: head(images, k), (ours[0], head))
         contenders = {
             OURS: top_k,
@@ -155,10 +174,18 @@ def _scoring(
     kept = SPARSE_SHARE if case.storage == "sparse" else 1
     return Contest(
         contenders,
-        _scoring_check(case, images, folded),
+        _scoring_check(case, images, folded, group_of),
         ours[0].nbytes + weights.nbytes + case.batch * written,
         round(2 * case.batch * case.classes * case.channels * kept),
     )
+
+
+def _by_index_add(
+    images: Tensor, weights: Tensor, group_of: Tensor, count: int, k: int
+) -> tuple[Tensor, Tensor]:
+    shares = (SCALE * images @ weights.T).softmax(1, dtype=torch.float32)
+    sums, groups = shares.new_zeros(len(images), count).index_add_(1, group_of, shares).topk(k)
+    return groups, sums
 
 
 def _cpu_rivals(
@@ -169,7 +196,7 @@ def _cpu_rivals(
 ) -> dict[str, Contender]:
     images, weights = operands[0].float(), operands[1]
     rivals = {}
-    if "bfloat16" in baselines and onednn.serves(images.device, torch.bfloat16):
+    if "bfloat16" in baselines and torch.cpu._is_avx512_bf16_supported():
         halves = images.bfloat16(), weights.bfloat16()
         rivals["bfloat16"] = _eager_and_compiled(one_liner, halves, (), len(weights), 1)["eager"]
     for name in faiss_search.indexes_for(len(images)) if find_spec("faiss") else ():
@@ -191,12 +218,17 @@ def _product(images: Tensor, weights: Tensor) -> None:
         linear(piece, weights)
 
 
-def _scoring_check(case: Case, images: Tensor, weights: Tensor) -> Callable[[str, Any], bool]:
+def _scoring_check(
+    case: Case, images: Tensor, weights: Tensor, group_of: Tensor | None
+) -> Callable[[str, Any], bool]:
     """Compare eight of the images with float64."""
     rows = torch.linspace(0, case.batch - 1, 8, device=images.device).long()
     sample = images[rows].double()
     exact = torch.cat([sample @ piece.double().T for piece in weights.split(1 << 16)], 1)
-    best = exact.topk(min(case.k, case.classes)).values
+    if group_of is not None:
+        sums = exact.new_zeros(len(rows), int(group_of.max()) + 1)
+        exact = sums.index_add_(1, group_of, (exact * SCALE).exp()).log() / SCALE
+    best = exact.topk(min(case.k, exact.shape[1])).values
     log_probabilities = (exact * SCALE).log_softmax(1)
 
     def is_right(name: str, answer: Any) -> bool:
@@ -220,7 +252,7 @@ def _scoring_check(case: Case, images: Tensor, weights: Tensor) -> Callable[[str
         error = probabilities[rows].double().log() - log_probabilities.gather(1, indices[rows])
         misjudged = error.abs().where(visible, 0).max() / SCALE
         # A CPU estimates the softmax's sum for packed weights, to 1%.
-        screened = ours and case.storage != "plain" and images.is_cpu
+        screened = ours and (case.storage, case.route) != ("plain", "tensor") and images.is_cpu
         leeway = max(slack, 0.01 / SCALE) if screened else slack
         return bool(visible[:, 0].all() and misranked < slack and misjudged < leeway)
 
@@ -228,18 +260,18 @@ def _scoring_check(case: Case, images: Tensor, weights: Tensor) -> Callable[[str
 
 
 def _paper(text: Tensor, domains: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    mask = reference.best_channels(reference.scores(text.float(), domains))
+    mask = formulas.best_channels(formulas.scores(text.float(), domains))
     return mask, text * mask, mask.sum(1)
 
 
 def _summary(text: Tensor, domains: Tensor) -> tuple[Tensor, Tensor]:
-    return reference.ensemble(text.float(), domains), reference.standard_error(domains)
+    return formulas.ensemble(text.float(), domains), formulas.standard_error(domains)
 
 
 def _stable(text: Tensor, domains: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     ensembles, errors = _summary(text, domains)
     signal = ensembles - ensembles.mean(0)
-    mask = reference.above_noise(signal, errors)
+    mask = formulas.above_noise(signal, errors)
     return mask, (signal * mask).to(text.dtype), mask.sum(1)
 
 
@@ -260,6 +292,8 @@ def _selection(case: Case, device: torch.device, baselines: Collection[str]) -> 
     cost = 8 * case.channels if paper else 1
     rivals = _eager_and_compiled(_paper if paper else _stable, (text, domains), baselines, cost, 0)
 
+    rivals[READ] = Contender(torch.sum, (domains,))
+
     head = slice(0, 256)
     if paper:
         expected = _paper(text[head], domains[head].double())[0]
@@ -267,9 +301,11 @@ def _selection(case: Case, device: torch.device, baselines: Collection[str]) -> 
         chunks = spans(case.classes, 4096)
         total = sum(_summary(text[rows], domains[rows].float())[0].sum(0) for rows in chunks)
         ensembles, errors = _summary(text[head], domains[head].double())
-        expected = reference.above_noise(ensembles - total / case.classes, errors)
+        expected = formulas.above_noise(ensembles - total / case.classes, errors)
 
     def is_right(name: str, answer: Any) -> bool:
+        if name == READ:
+            return True
         # The baselines sum in the type of their inputs, which moves some borderline channels.
         return bool(
             (answer[0][head] != expected).float().mean()

@@ -23,7 +23,7 @@ from prefer_fast.ops import resolve_backend
 def describe_machine(device: torch.device) -> dict[str, Any]:
     on_gpu = device.type == "cuda"
     versions = {"python": platform.python_version(), "cuda": torch.version.cuda}
-    for package in ("torch", "triton", "numpy", "flashlib", "faiss-cpu"):
+    for package in ("torch", "triton", "numpy", "flashlib", "faiss-cpu", "numba"):
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     return {
@@ -81,12 +81,13 @@ def table_rows(result: Result, baselines: list[str]) -> str:
 
 def target_summary(results: list[Result]) -> str:
     judged = [(result.case, verdict) for result in results for verdict in verdicts(result)]
-    missed = [
-        f"  missed: {case}: {verdict.figure:.2f} {verdict.target}, against {verdict.least:.2f}"
+    lines = [
+        f"  {'met' if verdict.met else 'MISSED':<6} {case}: {verdict.figure:.2f} {verdict.target}, "
+        f"against {verdict.least:.2f}"
         for case, verdict in judged
-        if not verdict.met
     ]
-    return "\n".join([f"\nTargets met: {len(judged) - len(missed)} of {len(judged)}", *missed])
+    met = sum(verdict.met for _, verdict in judged)
+    return "\n".join([f"\nTargets met: {met} of {len(judged)}", *lines])
 
 
 def write_json(path: Path, machine: dict[str, Any], results: list[Result]) -> None:

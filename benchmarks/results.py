@@ -23,6 +23,7 @@ class Result:
     left_out: dict[str, str]  # baselines that failed, and why
     copy_seconds: float  # the least bytes, at the copy bandwidth
     matrix_seconds: float  # the product's operations, at the matrix rate
+    held_over_packed: float | None = None  # for int8 and sparse weights on a CPU
 
     def speedup(self, *names: str, graphed: bool = False) -> float | None:
         """Over the fastest of these contenders, or of every rival; None where none ran."""
@@ -75,4 +76,6 @@ def measure(
         graph = timing.race(right, device, rounds, True, partial(guard, clock=" as a graph"))
     rate = timing.matrix_rate(device, getattr(torch, case.dtype) if on_gpu else torch.float32)
     copy_seconds = contest.least_bytes / timing.copy_bandwidth(device)
-    return Result(case, wall, graph, peaks, left_out, copy_seconds, contest.operations / rate)
+    shrunk = case.storage in ("int8", "sparse") and not on_gpu
+    held = timing.held_over_packed(right[OURS]) if shrunk else None
+    return Result(case, wall, graph, peaks, left_out, copy_seconds, contest.operations / rate, held)

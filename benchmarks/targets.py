@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from benchmarks.contenders import ONE_THREAD, OURS, PRODUCT
+from benchmarks.contenders import ONE_THREAD, OURS, PRODUCT, READ
 from benchmarks.results import Result
 
 # What is measured, its figure if the baseline ran, and the least that it should be.
@@ -27,22 +27,25 @@ def verdicts(result: Result) -> list[Verdict]:
 def _on_cpu(result: Result) -> list[Target]:
     case, speedup = result.case, result.speedup
     if ONE_THREAD in result.wall:
-        return [("of one thread's speed", speedup(ONE_THREAD), 0.5)]
+        return [("of one thread's speed", speedup(ONE_THREAD), 1 / 1.3)]
     if case.selects:
-        return [("over compiled", speedup("compiled"), 1)]
-    if case.classes <= 1_000 and case.batch <= 16 and "eager" in result.wall:
+        targets: list[Target] = [("over compiled", speedup("compiled"), 2)]
+        reads = ("of the speed of one read", speedup(READ), 1 / 2)
+        return [*targets, reads] if case.operation == "stable" else targets
+    if case.operation == "groups":
+        return [("over index_add", speedup("eager"), 4)]
+    if case.classes < 345 and "eager" in result.wall:
         lead = result.wall["eager"].median - result.wall[OURS].median
-        return [("µs ahead of eager", lead * 1e6, -20)]
-    targets: list[Target] = [("over the best baseline", speedup(), 1)]
-    if (case.operation, case.k, case.storage) == ("topk", 5, "mixed") and case.classes >= 100_000:
-        over_faiss = speedup("faiss_flat", "faiss_fp16")
-        if case.batch == 1:
-            targets += [
-                ("over faiss", over_faiss, 2.5),
-                ("over faiss_sq8", speedup("faiss_sq8"), 1),
-            ]
-        elif 16 <= case.batch <= 32 or case.batch >= 256:
-            targets.append(("over faiss", over_faiss, 2 if case.batch <= 32 else 3))
+        return [("µs ahead of eager", lead * 1e6, -10)]
+    if case.classes < 20_000 or case.storage == "plain":
+        return [("over eager", speedup("eager"), 1)]
+    if case.storage != "mixed":
+        held = result.held_over_packed
+        share = ("of the memory held is the packed weights", held and 1 / held, 1 / 1.2)
+        return [("over the best baseline", speedup(), 1), share]
+    targets = [("over the best baseline", speedup(), 2)]
+    if case.batch >= 16:
+        targets.append(("over faiss", speedup("faiss_flat", "faiss_fp16", "faiss_split"), 5))
     return targets
 
 
@@ -56,6 +59,8 @@ def _on_gpu(result: Result) -> list[Target]:
         targets.append((*bandwidth, 0.7))
     elif case.operation == "stable" and case.classes >= 21_841:
         targets = [(*bandwidth, 0.8)]
+    elif case.operation == "groups":
+        targets = [("over index_add", speedup("eager"), 2)]
     elif top_five and case.batch >= 256 and case.classes >= 100_000:
         targets = [
             ("over eager and compiled", speedup("eager", "compiled"), 3),

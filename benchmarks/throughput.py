@@ -137,7 +137,7 @@ def main(arguments: list[str] | None = None) -> int:
         torch.set_num_threads(options.threads)
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     if device.type == "cpu":
-        print("No GPU: this times the PyTorch back end on the CPU, and not the Triton kernels.")
+        print("No GPU: this times the CPU, and not the Triton kernels.")
     if options.tune:
         run_tuning(options, device)
         return 0

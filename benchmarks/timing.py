@@ -18,6 +18,7 @@ from unittest import mock
 import torch
 
 from benchmarks.contenders import Contender
+from prefer_fast.classifier.head import Head
 from prefer_fast.ops import masked_logits
 from prefer_fast.runtime.devices import own_cores
 
@@ -25,6 +26,7 @@ ROUND_SECONDS = 0.02
 SPIN_SECONDS = 0.01  # for which one library's idle threads would take a core from the next
 CPU_CACHE_BYTES = 32 << 20
 MOST_COPIES = 512
+_NOT_LINUX = (AttributeError, OSError, TypeError)
 
 
 class Timing(NamedTuple):
@@ -38,9 +40,7 @@ def _wait(device: torch.device) -> None:
 
 
 def _bytes_of(argument: Any) -> int:
-    if isinstance(argument, torch.nn.Module):
-        return sum(tensor.nbytes for tensor in argument.state_dict().values())
-    return argument.nbytes
+    return argument.weights.nbytes if isinstance(argument, Head) else argument.nbytes
 
 
 def _rotation(contender: Contender, device: torch.device) -> list[Callable[[], Any]]:
@@ -146,16 +146,27 @@ def call_with_peak(contender: Contender, device: torch.device) -> tuple[Any, int
         before = torch.cuda.memory_allocated(device)
         return call(), torch.cuda.max_memory_allocated(device) - before
     try:
-        ctypes.CDLL(None).malloc_trim(0)  # or reused memory would not show
+        before = _resident("VmRSS")
         Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
-    except (AttributeError, OSError, TypeError):
+    except _NOT_LINUX:
         return call(), None
-    before = _resident_peak()
-    return call(), max(0, _resident_peak() - before)
+    return call(), max(0, _resident("VmHWM") - before)
 
 
-def _resident_peak() -> int:
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
+def held_over_packed(contender: Contender) -> float | None:
+    """The memory that fresh weights on a CPU take after a call, over their `nbytes`. Linux only."""
+    images, weights = deepcopy(contender.arguments)
+    try:
+        before = _resident("VmRSS")
+        contender.function(images, weights)
+        return 1 + max(0, _resident("VmRSS") - before) / _bytes_of(weights)
+    except _NOT_LINUX:
+        return None
+
+
+def _resident(field: str) -> int:
+    ctypes.CDLL(None).malloc_trim(0)  # or freed memory would count, and its reuse would not
+    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
 
 
 @cache

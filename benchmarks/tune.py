@@ -10,6 +10,7 @@ from benchmarks import timing
 from benchmarks.contenders import Contender
 from benchmarks.inputs import keep_largest, unit_rows
 from prefer_fast.ops import masked_topk, pack_weights
+from prefer_kernels.weights import Weights
 
 # block_m, block_n, block_k, num_warps, num_stages and per_sm, to try for each batch size.
 RIVAL_TILES = {
@@ -40,7 +41,7 @@ def tile_timings(device: torch.device, classes: int, rounds: int) -> Iterator[st
     yield f"Top-5 of {classes:,} classes; the first tile for each batch is the one in use."
     for batch, rivals in RIVAL_TILES.items():
         images = unit_rows(batch, 512, torch.float16, device)
-        problem = tiles.Problem._make(tiles.describe(images, (weights, None, None, None)))
+        problem = tiles.Problem._make(tiles.describe(images, Weights(weights)))
         contender = {"": Contender(masked_topk, (images, weights))}
         for tile in [tiles.streaming_tile(problem, False), *map(tiles.Tile._make, rivals)]:
             with mock.patch.object(tiles, "streaming_tile", return_value=tile):

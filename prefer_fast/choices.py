@@ -4,7 +4,7 @@ from typing import Literal, get_args
 
 from prefer_fast.errors import PreferError
 
-Backend = Literal["auto", "triton", "torch"]
+Backend = Literal["auto", "triton", "numba", "torch"]
 Method = Literal["stable", "paper", "ensemble", "zero-shot"]
 Elbow = Literal["chord", "kneed"]
 Score = Literal["combined", "similarity", "variance"]

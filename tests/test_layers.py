@@ -33,7 +33,7 @@ def test_each_layer_imports_only_those_below_it():
     for rank, layer in enumerate(LAYERS):
         above = tuple(f"prefer_fast.{name}" for name in LAYERS[:rank])
         for path in [
-            *ROOT.glob(f"prefer_fast/{layer}/*.py"),
+            *ROOT.glob(f"prefer_fast/{layer}/**/*.py"),
             *ROOT.glob(f"prefer_fast/{layer}.py"),
         ]:
             upward += [(path.name, name) for name in imported_by(path) if name.startswith(above)]

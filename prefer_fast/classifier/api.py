@@ -1,6 +1,5 @@
 """The classifier: build it from labels, keep it, change its labels and run it."""
 
-import copy
 import logging
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -101,7 +100,7 @@ class Classifier:
             calibration: Unlabelled pictures or their embeddings, for `stable` to fit its masks to.
             device: By default the model's own, or else CUDA where there is one.
             precision: What the encoders compute in.
-            backend: `auto` is Triton on a GPU that it supports, and otherwise PyTorch.
+            backend: `auto` is Triton on a GPU, Numba on an x86 CPU, and otherwise PyTorch.
             progress: Whether to show a bar on a terminal.
             checkpoints: A folder for finished steps, from which a killed build resumes.
             distributed: True under torchrun, where every rank makes this call.
@@ -250,8 +249,7 @@ class Classifier:
 
         `level` and `confidence` are as for `predict`. Its `labels` are what its indices point into.
         """
-        # Buffers of its own, or a parent's load_state_dict would write into this classifier.
-        own = copy.deepcopy(self.contents.head(self.backend)).to(self.device)
+        own = self.contents.head(self.backend, as_buffers=True).to(self.device)
         question = Question(level=level, confidence=confidence)
         module, vocabulary = answerer_for(question, own, self.vocabulary)
         vars(module)["labels"] = vocabulary.names

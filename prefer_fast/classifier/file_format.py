@@ -17,6 +17,7 @@ from prefer_fast.encoders import ModelIdentity
 from prefer_fast.errors import PreferError, first_line
 from prefer_fast.labels import Vocabulary
 from prefer_fast.ops import PackedWeights, Rule
+from prefer_fast.ops.packing import named_parts
 from prefer_fast.prompts.templates import as_templates
 from prefer_fast.runtime.files import PathLike
 from prefer_fast.runtime.tensor_file import (
@@ -112,12 +113,12 @@ def from_record(record: TensorRecord, vocabulary: Vocabulary) -> Contents:
 
 
 def _flatten(part: str, packed: PackedWeights) -> dict[str, Tensor]:
-    return {f"{part}.{name}": tensor for name, tensor in packed.tensors().items()}
+    return {f"{part}.{name}": tensor for name, tensor in named_parts(packed.stored).items()}
 
 
 def _unflatten(part: str, tensors: dict[str, Tensor], channels: int) -> PackedWeights:
     own = {n.removeprefix(f"{part}."): t for n, t in tensors.items() if n.startswith(f"{part}.")}
-    return PackedWeights.from_tensors(own, channels)
+    return PackedWeights.from_tensors(own, channels, owned=True)
 
 
 def _as_integers(values: Tensor) -> np.ndarray:

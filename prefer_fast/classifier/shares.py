@@ -8,10 +8,10 @@ from prefer_fast.classifier.file_blocks import read_blocks
 from prefer_fast.classifier.state import Contents
 from prefer_fast.errors import PreferError
 from prefer_fast.labels import Vocabulary
-from prefer_fast.ops.chunks import even_spans
 from prefer_fast.runtime.distributed import World
 from prefer_fast.runtime.files import PathLike
 from prefer_fast.runtime.tensor_file import checksum, content_hash, open_record
+from prefer_kernels.threads import even_spans
 
 
 class Share(NamedTuple):

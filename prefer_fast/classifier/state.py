@@ -1,5 +1,6 @@
 """What a classifier holds, and edits to its classes that leave the others bit for bit."""
 
+import copy
 import math
 from dataclasses import dataclass, replace
 
@@ -45,10 +46,13 @@ class Contents:
         gain = math.sqrt(max(plain, _NO_SPREAD) / max(ensemble, _NO_SPREAD))
         return gain, self.plain_centre + offset
 
-    def head(self, backend: Backend) -> Head:
-        """A module on the CPU that scores the classes. It shares memory with `weights`."""
+    def head(self, backend: Backend, as_buffers: bool = False) -> Head:
+        """A module on the CPU that scores the classes. Buffers are a copy of the weights."""
         gain, shift = self.calibration()
-        return Head(self.weights, shift / gain, self.model.scale * gain, self.model.bias, backend)
+        # A parent's load_state_dict writes into buffers.
+        weights = copy.copy(self.weights) if as_buffers else self.weights
+        scale = self.model.scale * gain
+        return Head(weights, shift / gain, scale, self.model.bias, backend, as_buffers)
 
 
 def take(contents: Contents, positions: list[int]) -> Contents:

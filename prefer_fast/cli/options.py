@@ -18,7 +18,9 @@ Model = Annotated[
 Device = Annotated[
     str | None, Option(help="cpu, cuda or cuda:N.", show_default="cuda where there is one")
 ]
-Backend = Annotated[choices.Backend, Option(help="auto means Triton on a CUDA device.")]
+Backend = Annotated[
+    choices.Backend, Option(help="auto means Triton on a GPU, and Numba on an x86 CPU.")
+]
 Precision = Annotated[choices.Precision, Option(help="What the encoders compute in.")]
 Templates = Annotated[
     Path | None, Option(help="Your own templates, one a line, with {} or {c} for the label.")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from prefer_fast.ops import onednn
+from prefer_fast.encoders import onednn
 
 
 def is_by_products(queries: Tensor) -> bool:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as nnf
 from torch import Tensor, nn
 
-from prefer_fast.ops import onednn
+from prefer_fast.encoders import onednn
 
 Attend = Callable[[Tensor, bool], Tensor]
 """Queries, keys and values [N, 3, heads, head width] -> what each token attends to [N, width].

@@ -13,10 +13,11 @@ import torch
 import torch.nn.functional as nnf
 from torch import Tensor, nn
 
+from prefer_fast.encoders import int8, onednn
 from prefer_fast.encoders.blocks import Attend, Linear, mlp_of
-from prefer_fast.ops import int8, onednn
+from prefer_fast.encoders.cores import a_core_each, on_one_core
 from prefer_fast.ops.chunks import row_chunks
-from prefer_fast.runtime.threads import across_cores, on_one_core
+from prefer_fast.ops.packing import int8_steps, quantise
 
 _CPU = torch.device("cpu")
 _MIXED_CHANNELS: Final = 16  # as faithful as 64, in less time
@@ -54,7 +55,7 @@ class _NormAndLinear:
         dtype: torch.dtype,
         activation: onednn.Activation = "none",
     ) -> None:
-        levels, scales = int8.quantise(_rotated(weight * norm.weight))
+        levels, scales = quantise(_rotated(weight * norm.weight))
         self.weights = onednn.Int8Weights(levels, scales * _NORMED_STEP)
         self.rest = bias + (weight * norm.bias).sum(1), activation, dtype
         gain, zero = (torch.full_like(norm.bias, n) for n in (1 / _NORMED_STEP, _ROUNDED_ZERO))
@@ -71,7 +72,7 @@ class _LinearIntoStream:
     def __init__(self, weight: Tensor, bias: Tensor, rotate: bool) -> None:
         self.mix = partial(int8.rotate, block=_MIXED_CHANNELS) if rotate else nn.Identity()
         weight = self.mix(_rotated(weight.T).T.contiguous())
-        self.weights, self.inputs = onednn.Int8Weights(*int8.quantise(weight)), weight.shape[1]
+        self.weights, self.inputs = onednn.Int8Weights(*quantise(weight)), weight.shape[1]
         self.bias = _rotated(bias[None])
 
     def add_to(self, stream: Tensor, x: Tensor) -> None:
@@ -79,7 +80,7 @@ class _LinearIntoStream:
         levels, steps = x.new_empty(len(x), self.inputs, dtype=torch.uint8), []
         for rows in row_chunks(len(x), self.inputs, _CPU):
             piece = self.mix(x[rows]).float()
-            steps.append(int8.steps_of(piece)[:, None])
+            steps.append(int8_steps(piece)[:, None])
             _truncate(piece.mul_(steps[-1].reciprocal()).add_(_ROUNDED_ZERO), levels[rows])
         stream.addcmul_(self.weights(levels), torch.cat(steps)).add_(self.bias)
 
@@ -113,4 +114,4 @@ def int8_layers(resblocks: Any, dtype: torch.dtype) -> tuple[Linear, list[Int8Bl
     """Into the rotated basis, the blocks, and out of it again."""
     rotation = _rotation(len(resblocks[0].ln_1.weight))
     into, back = (Linear(matrix, None, _CPU, torch.float32) for matrix in (rotation, rotation.T))
-    return into, across_cores(lambda block: Int8Block(block, dtype), resblocks), back
+    return into, a_core_each(lambda block: Int8Block(block, dtype), resblocks), back

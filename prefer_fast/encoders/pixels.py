@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from prefer_fast.encoders.cores import on_one_core
 from prefer_fast.encoders.geometry import Geometry
 from prefer_fast.errors import PreferError
 from prefer_fast.images import load_image
 from prefer_fast.images.decode import Resize
-from prefer_fast.runtime.threads import lightly
 
 # The least that keeps RN50's mean cosine to the full decode above 0.9995 on large photographs.
 _DECODED_OVER_USED = 4
@@ -68,7 +68,7 @@ class Preprocessor:
         staged = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=pinned)
         np.stack(crops, out=staged.numpy())
         pixels = staged.to(self.device, non_blocking=True)
-        return lightly(self._normalise, pixels).permute(0, 3, 1, 2)
+        return on_one_core(self._normalise, pixels).permute(0, 3, 1, 2)
 
     def _normalise(self, pixels: Tensor) -> Tensor:
         return pixels.float().sub_(self.mean).div_(self.std)

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import torch
 
 from prefer_fast.choices import Precision
+from prefer_fast.encoders import onednn
 from prefer_fast.errors import PreferError
-from prefer_fast.ops import onednn
 from prefer_fast.ops.accumulation import exact_convolutions, exact_products
 
 log = logging.getLogger("prefer_fast")

@@ -9,11 +9,11 @@ import torch.nn.functional as nnf
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_weights
 
+from prefer_fast.encoders import onednn
 from prefer_fast.encoders.blocks import Linear
+from prefer_fast.encoders.cores import on_one_core
 from prefer_fast.encoders.precision import INPUT_DTYPE, own_precision
 from prefer_fast.encoders.winograd import Winograd
-from prefer_fast.ops import onednn
-from prefer_fast.runtime.threads import on_one_core
 
 _PROBE_SIDE = 96
 _NORM_PARTS = "running_mean", "running_var", "weight", "bias"

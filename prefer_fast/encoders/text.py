@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as nnf
 from torch import Tensor
 
+from prefer_fast.encoders.cores import share_if_even
 from prefer_fast.encoders.precision import attention_dtype, autocast_to, own_precision, without_int8
 from prefer_fast.encoders.prefix_tree import TREE_SIZES, PrefixTree, prefix_trees
 from prefer_fast.encoders.tokens import PromptTokenizer, Tokens, as_plain_text
 from prefer_fast.encoders.transformer import PooledTransformer
 from prefer_fast.prompts.templates import fill_templates
-from prefer_fast.runtime.threads import share_if_even
 
 
 class TreeTextTower:

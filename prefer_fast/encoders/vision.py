@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from prefer_fast.encoders.attention import attention, is_by_products
 from prefer_fast.encoders.blocks import Linear, Norm
+from prefer_fast.encoders.cores import a_core_each
 from prefer_fast.encoders.precision import INPUT_DTYPE, autocast_to, without_int8
 from prefer_fast.encoders.resnet import FoldedResNet
 from prefer_fast.encoders.transformer import PooledTransformer
-from prefer_fast.runtime.threads import across_cores, usable_threads
 
 Tower = Callable[[Tensor], Tensor]
 
@@ -76,10 +76,10 @@ def _without_autocast(layer: nn.Module, pixels: Tensor) -> Tensor:
 
 def _by_cores(tower: Tower, pixels: Tensor) -> Tensor:
     """Each core takes images of its own, where they divide evenly. None then waits for another."""
-    threads = usable_threads()
+    threads = torch.get_num_threads()
     if not pixels.is_cpu or len(pixels) % threads:
         return tower(pixels)
-    return torch.cat(across_cores(tower, pixels.tensor_split(threads)))
+    return torch.cat(a_core_each(tower, pixels.tensor_split(threads)))
 
 
 def own_tower(visual: Any, device: torch.device, dtype: torch.dtype) -> Tower:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as nnf
 from torch import Tensor, nn
 
-from prefer_fast.ops import onednn
+from prefer_fast.encoders import onednn
 
 _LEAST_CHANNELS = 128  # with fewer, the transforms cost what the product saves
 _LEAST_PIXELS = 384  # with fewer, reading four times the weights does

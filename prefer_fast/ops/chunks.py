@@ -13,16 +13,8 @@ def spans(stop: int, step: int, start: int = 0) -> Iterator[slice]:
     return (slice(first, min(first + step, stop)) for first in range(start, stop, step))
 
 
-def even_spans(count: int, parts: int) -> list[slice]:
-    """`parts` runs that differ in length by one at most."""
-    return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
-
-
-def chunk_elements(device: torch.device, roomy: bool = False) -> int:
-    """`roomy` is for a matrix product's work, which gains more from size than from the cache."""
-    if device.type != "cpu":
-        return GPU_ELEMENTS
-    return CPU_ELEMENTS * min(torch.get_num_threads(), 8) * (4 if roomy else 1)
+def chunk_elements(device: torch.device) -> int:
+    return CPU_ELEMENTS * min(torch.get_num_threads(), 8) if device.type == "cpu" else GPU_ELEMENTS
 
 
 def row_chunks(rows: int, row_elements: int, device: torch.device) -> Iterator[slice]:

@@ -9,6 +9,10 @@ from torch import Tensor
 Operation = Callable[..., list[Tensor]]
 
 
+def is_traced() -> bool:
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
 def custom_op(shapes: Operation) -> Callable[[Operation], Operation]:
     """Register a function as a custom operator, whose empty outputs `shapes` makes.
 
@@ -21,8 +25,7 @@ def custom_op(shapes: Operation) -> Callable[[Operation], Operation]:
         operator.register_fake(shapes)
 
         def call(*arguments: Any) -> list[Tensor]:
-            traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-            return (operator if traced else function)(*arguments)
+            return (operator if is_traced() else function)(*arguments)
 
         return call
 

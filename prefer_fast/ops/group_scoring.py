@@ -8,17 +8,16 @@ from torch import Tensor
 
 from prefer_fast.choices import Backend
 from prefer_fast.errors import PreferError
-from prefer_fast.ops import torch_groups
-from prefer_fast.ops.backends import kernels, resolve_backend
+from prefer_fast.ops import reference
+from prefer_fast.ops.backends import kernels_for
 from prefer_fast.ops.chunks import spans
 from prefer_fast.ops.custom_op import custom_op
-from prefer_fast.ops.engines import GroupEngine
-from prefer_fast.ops.grouping import FAN, Groups
+from prefer_fast.ops.grouping import Groups
 from prefer_fast.ops.inputs import Array, as_count, as_scale, check_device
 from prefer_fast.ops.packing import PackedWeights
 from prefer_fast.ops.ranking import empty_topk
-from prefer_fast.ops.scoring import checked_operands, contiguous
-from prefer_fast.ops.torch_scoring import count_classes
+from prefer_fast.ops.scoring import checked_operands
+from prefer_kernels.weights import Weights
 
 # Images go through in runs that have no more cells, or groups, than this between them.
 WORKSPACE_CELLS = 1 << 25
@@ -49,11 +48,11 @@ def grouped_topk(
         groups: From `group_classes`, on the same device.
         k: More than there are groups gives them all.
         scale: What logits are multiplied by.
-        backend: `auto` is Triton on a GPU that it supports, and otherwise PyTorch.
+        backend: `auto` is Triton on a GPU, Numba on an x86 CPU, and otherwise PyTorch.
     """
     if not isinstance(groups, Groups):
         raise PreferError(f"groups must come from group_classes; got {type(groups).__name__}")
-    scale, (images, *_) = as_scale(scale), checked_operands(images, weights, None)
+    scale, (images, _) = as_scale(scale), checked_operands(images, weights, None, None)
 
     def best(some: Tensor) -> GroupTopK:
         logits = group_logits(some, weights, groups, scale, None, None, backend)
@@ -82,12 +81,12 @@ def group_logits(
     bias: float | None,
     backend: Backend,
 ) -> tuple[Tensor, Tensor]:
-    """Every group's log-sum-exp and peak, two float32 [B, G]. A `centre` is `cosine_topk`'s."""
-    images, values, indices, scales, _ = checked_operands(images, weights, None)
-    if (classes := count_classes((values, indices, None, None))) != groups.classes:
+    """Every group's log-sum-exp and peak, two float32 [B, G]. A `centre` is `centred_topk`'s."""
+    images, parts = checked_operands(images, weights, None, centre)
+    if (classes := parts.classes) != groups.classes:
         raise PreferError(f"the groups hold {groups.classes:,} classes but the weights {classes:,}")
-    check_device("groups", groups.slots, "weights", values.device)
-    operands = images, groups.slots, groups.bounds, values, indices, scales
+    check_device("groups", groups.slots, "weights", images.device)
+    operands = images, groups.slots, groups.bounds, *parts[:3]
     sums, peaks = _group_logits(*operands, scale, centre, bias or 0.0, backend)
     return sums, peaks
 
@@ -96,10 +95,6 @@ def rank_groups(sums: Tensor, peaks: Tensor, k: int, sigmoid: bool, backend: Bac
     """The k best of what `group_logits` gave. With `sigmoid`, a group has its classes' odds."""
     k = min(as_count("k", k), sums.shape[1])
     return GroupTopK(*_rank_groups(sums, peaks, k, sigmoid, backend))
-
-
-def _engine(backend: str, like: Tensor) -> GroupEngine:
-    return kernels() if resolve_backend(backend, like.device) == "triton" else torch_groups
 
 
 def _empty_logits(images: Tensor, slots: Tensor, bounds: list[Tensor], *_: object) -> list[Tensor]:
@@ -120,16 +115,13 @@ def _group_logits(
     bias: float,
     backend: str,
 ) -> list[Tensor]:
-    engine, weights = _engine(backend, images), (values, indices, scales, None)
+    kernels = kernels_for(backend, images.device)
     if images.shape[0] == 0:
         return _empty_logits(images, slots, bounds)
-    weights = contiguous(weights)
+    weights = Weights(values, indices, scales).contiguous()
 
     def reduce(some: Tensor) -> Sequence[Tensor]:
-        logits = engine.cell_logits(some, weights, slots, scale, centre, bias)
-        for runs in bounds:
-            logits = engine.join_cells(*logits, runs, FAN)
-        return logits
+        return kernels.group_logits(some, weights, slots, bounds, scale, centre, bias)
 
     return list(in_runs(reduce, images.contiguous(), len(slots)))
 
@@ -140,9 +132,8 @@ def _empty_ranking(sums: Tensor, peaks: Tensor, k: int, *_: object) -> list[Tens
 
 @custom_op(_empty_ranking)
 def _rank_groups(sums: Tensor, peaks: Tensor, k: int, sigmoid: bool, backend: str) -> list[Tensor]:
-    engine = _engine(backend, sums)
+    kernels = kernels_for(backend, sums.device)
     if sums.shape[0] == 0:
         return _empty_ranking(sums, peaks, k)
-    if engine is not torch_groups and k > kernels().MAX_K:
-        engine = torch_groups
-    return engine.rank_groups(sums, peaks, k, sigmoid)
+    rank = kernels.rank_groups if k <= kernels.MAX_K else reference.rank_groups
+    return list(rank(sums.contiguous(), peaks.contiguous(), k, sigmoid))

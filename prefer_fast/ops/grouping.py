@@ -8,8 +8,8 @@ from torch import Tensor
 from prefer_fast.errors import PreferError
 from prefer_fast.limits import MAX_LABELS
 from prefer_fast.ops.inputs import Array, as_count, as_tensor
+from prefer_kernels.weights import FAN
 
-FAN = 16  # cells that are joined at once
 _CELL_SIZES = (32, 16, 4, 1)
 _MOST_SLOTS_A_CLASS = 1.2  # a spare slot costs as much as a class
 

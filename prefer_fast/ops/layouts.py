@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from prefer_fast.ops.chunks import row_chunks
 from prefer_fast.ops.packing import PackedWeights
 
 # Of the GPU's whole memory and not of what is free, so that every run takes the same route.
@@ -11,7 +10,7 @@ DENSE_COPY_SHARE = 1 / 4
 SPARSE_TILE_ROWS = 16
 
 
-def dense_values(weights: PackedWeights) -> Tensor | None:
+def dense_copy(weights: PackedWeights) -> Tensor | None:
     """The stored values as [C, F], where they are sparse and on a GPU with room."""
     if weights.layout == "dense" or weights.device.type != "cuda":
         return None
@@ -19,10 +18,7 @@ def dense_values(weights: PackedWeights) -> Tensor | None:
     memory = torch.cuda.get_device_properties(weights.device).total_memory
     if classes * channels * weights.dtype.itemsize > DENSE_COPY_SHARE * memory:
         return None
-    values = weights.values.new_empty(weights.shape)
-    for rows in row_chunks(classes, channels, weights.device):
-        values[rows] = weights.stored_rows(rows)
-    return values
+    return weights.dense_values(weights.dtype)
 
 
 def prefers_dense(batch: int) -> bool:

@@ -1,8 +1,8 @@
 """Weights stored once in the form that is cheapest to keep and to multiply."""
 
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -16,10 +16,11 @@ from prefer_fast.ops.inputs import (
     all_finite,
     as_class_matrix,
     as_mask,
+    as_tensor,
     check_device,
     check_extent,
 )
-from prefer_fast.ops.int8 import quantise
+from prefer_kernels.weights import ScreenCache, Weights
 
 Layout = Literal["auto", "dense", "sparse"]
 
@@ -29,97 +30,119 @@ STORED_TYPES = (*FLOATS, torch.int8)
 SPARSE_SHARE = 1 / 8
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class PackedWeights:
     """A [C, F] matrix with its mask folded in. Make one with `pack_weights` or `from_tensors`.
 
     Dense: `values` is [C, F]. Sparse: `values` and int16 `indices` are [S, C], so that slot s
     of class c weighs channel `indices[s, c]`; spare slots hold zeros. int8 values come with
-    float32 `scales` [C]. On a CPU, top-k keeps a copy in a faster form, and would not notice
-    a write through NumPy or in inference mode.
+    float32 `scales` [C].
+
+    On a CPU, top-k keeps an int8 screen of dense floats, but only while nobody else can reach their
+    memory. So every write is followed, however it is made.
     """
 
-    values: Tensor
-    indices: Tensor | None
-    scales: Tensor | None
-    shape: tuple[int, int]
+    def __init__(self, stored: Weights, channels: int, owned: bool) -> None:
+        """`owned` says that nobody else holds this memory. Nothing may write through `stored`."""
+        _check_shapes(stored, channels)
+        self.stored, self.shape = stored, (stored.classes, channels)
+        self._cache = ScreenCache(keeps=owned)
+        self._loans: set[int] = set()
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.values.dtype
+        return self.stored.values.dtype
 
     @property
     def device(self) -> torch.device:
-        return self.values.device
+        return self.stored.values.device
 
     @property
     def layout(self) -> Literal["dense", "sparse"]:
-        return "dense" if self.indices is None else "sparse"
+        return "dense" if self.stored.indices is None else "sparse"
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self._named().values())
+        return sum(part.nbytes for part in self.stored if part is not None)
 
     def __repr__(self) -> str:
         return f"PackedWeights({list(self.shape)}, {self.layout}, {self.dtype}, {self.device})"
 
-    def _named(self) -> dict[str, Tensor]:
-        named = {"values": self.values, "indices": self.indices, "scales": self.scales}
-        return {name: tensor for name, tensor in named.items() if tensor is not None}
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copies, since `copy.copy` and torch's multiprocessing would share the memory."""
+        parts = Weights(*(None if part is None else part.clone() for part in self.stored))
+        return PackedWeights, (parts, self.shape[1], True)
+
+    @property
+    def values(self) -> Tensor:
+        values = self.stored.values
+        if not (self._cache.keeps and values.is_cpu):
+            return values.detach()
+        # torch counts only some writes. But every alias of the result keeps this array alive.
+        loan = values.view(torch.uint8).numpy()
+        self._loans.add(id(loan))
+        weakref.finalize(loan, self._loans.discard, id(loan))
+        self._cache = ScreenCache(keeps=True)
+        return torch.from_numpy(loan).view(values.dtype)
+
+    @property
+    def indices(self) -> Tensor | None:
+        return None if self.stored.indices is None else self.stored.indices.detach()
+
+    @property
+    def scales(self) -> Tensor | None:
+        return None if self.stored.scales is None else self.stored.scales.detach()
+
+    def screen_cache(self) -> ScreenCache:
+        cache = self._cache  # read first, so that a loan made meanwhile discards it
+        return ScreenCache(keeps=False) if self._loans else cache
 
     def tensors(self) -> dict[str, Tensor]:
         """Contiguous tensors from which `from_tensors` makes the same weights again."""
-        return {name: tensor.contiguous() for name, tensor in self._named().items()}
+        return named_parts(Weights(self.values, self.indices, self.scales))
 
     def to(self, device: torch.device | str) -> "PackedWeights":
-        moved = {name: tensor.to(device) for name, tensor in self._named().items()}
-        return PackedWeights(moved["values"], moved.get("indices"), moved.get("scales"), self.shape)
+        moved = Weights(*(None if part is None else part.to(device) for part in self.stored))
+        is_same = moved.values.device == self.device
+        return self if is_same else PackedWeights(moved, self.shape[1], owned=True)
 
     @classmethod
-    def from_tensors(cls, tensors: Mapping[str, Tensor], channels: int) -> "PackedWeights":
-        """Wrap what `tensors()` gave, without a copy. Refuses what a kernel could not read."""
+    def from_tensors(
+        cls, tensors: Mapping[str, Tensor], channels: int, *, owned: bool = False
+    ) -> "PackedWeights":
+        """Wrap what `tensors()` gave, without a copy. Refuses what a kernel could not read.
+
+        `owned=True` promises that nothing else will write to them, so a CPU may keep a screen.
+        """
         if "values" not in tensors or set(tensors) - {"values", "indices", "scales"}:
             raise PreferError(
                 f"packed weights hold values, and perhaps indices and scales; got {sorted(tensors)}"
             )
-        values, indices, scales = tensors["values"], tensors.get("indices"), tensors.get("scales")
-        if values.ndim != 2 or values.dtype not in STORED_TYPES:
-            raise PreferError(f"packed values cannot be {values.dtype} {list(values.shape)}")
-        classes = values.shape[0 if indices is None else 1]
-        check_extent("packed weights", classes, channels)
-        for name, tensor in tensors.items():
-            check_device(name, tensor, "values", values.device)
-        if indices is not None:
-            _check_indices(indices, values, channels)
-        elif values.shape[1] != channels:
-            raise PreferError(f"packed values have {values.shape[1]} channels, not {channels}")
-        if (scales is not None) != (values.dtype == torch.int8):
-            raise PreferError("packed weights have scales if, and only if, their values are int8")
-        if scales is not None and (scales.dtype, scales.shape) != (torch.float32, (classes,)):
-            raise PreferError(f"packed scales must be float32 [{classes}]")
-        return cls(values, indices, scales, (classes, channels))
-
-    def stored_rows(self, rows: slice) -> Tensor:
-        """These classes as [n, F] in the stored type, without their scales."""
-        if self.indices is None:
-            return self.values[rows]
-        return unpacked(self.values[:, rows], self.indices[:, rows], self.shape[1])
+        parts = {name: as_tensor(name, tensor).detach() for name, tensor in tensors.items()}
+        packed = cls(Weights(**parts).contiguous(), channels, owned)
+        check_extent("packed weights", *packed.shape)
+        if "indices" in parts:
+            lowest, highest = parts["indices"].aminmax()
+            if lowest < 0 or highest >= channels:
+                raise PreferError(f"packed indices must lie between 0 and {channels - 1}")
+        return packed
 
     def dense(self) -> Tensor:
         """The weights as a new float32 [C, F]."""
-        matrix = self.values.new_empty(self.shape, dtype=torch.float32)
+        matrix, scales = self.dense_values(torch.float32), self.stored.scales
+        return matrix if scales is None else matrix.mul_(scales[:, None])
+
+    def dense_values(self, dtype: torch.dtype) -> Tensor:
+        """The values as a new [C, F], without their scales."""
+        matrix = self.stored.values.new_empty(self.shape, dtype=dtype)
         for rows in row_chunks(*self.shape, self.device):
-            matrix[rows] = self.stored_rows(rows)
-        return matrix if self.scales is None else matrix.mul_(self.scales[:, None])
+            matrix[rows] = dense_values(self.stored.take(rows), self.shape[1])
+        return matrix
 
     def rows(self, index: Tensor | slice) -> "PackedWeights":
-        """Some of the classes, with the very same values."""
-        scales = None if self.scales is None else self.scales[index]
-        if self.indices is None:
-            values = self.values[index].contiguous()
-            return PackedWeights(values, None, scales, (len(values), self.shape[1]))
-        values, indices = self.values[:, index].contiguous(), self.indices[:, index].contiguous()
-        return PackedWeights(values, indices, scales, (values.shape[1], self.shape[1]))
+        """A copy of some of the classes, with the very same values."""
+        if isinstance(index, slice):
+            index = torch.arange(self.shape[0], device=self.device)[index]
+        return PackedWeights(self.stored.take(index).contiguous(), self.shape[1], owned=True)
 
     @classmethod
     def cat(cls, parts: Sequence["PackedWeights"]) -> "PackedWeights":
@@ -135,12 +158,14 @@ class PackedWeights:
 
         def pieces() -> Iterable[Tensor]:
             for part in parts:
-                yield from map(part.stored_rows, row_chunks(*part.shape, part.device))
+                for rows in row_chunks(*part.shape, part.device):
+                    yield dense_values(part.stored.take(rows), shape[1])
 
         slots = _slots_for(first.layout if same else "auto", pieces(), shape[1])
-        scales = [part.scales for part in parts if part.scales is not None]
+        scales = [part.stored.scales for part in parts if part.stored.scales is not None]
         values, indices = _assemble(pieces(), shape, slots, first.dtype, first.device)
-        return cls(values, indices, torch.cat(scales) if scales else None, shape)
+        stored = Weights(values, indices, torch.cat(scales) if scales else None)
+        return cls(stored, shape[1], owned=True)
 
 
 def pack_weights(
@@ -171,14 +196,33 @@ def pack_weights(
             yield piece
 
     slots = _slots_for(layout, pieces(), shape[1])
-    return PackedWeights(*_assemble(pieces(), shape, slots, stored, matrix.device), scales, shape)
+    values, indices = _assemble(pieces(), shape, slots, stored, matrix.device)
+    return PackedWeights(Weights(values, indices, scales), shape[1], owned=True)
 
 
-def unpacked(values: Tensor, indices: Tensor, channels: int) -> Tensor:
-    """Sparse values and indices [S, n] as [n, F]."""
-    matrix = values.new_zeros(values.shape[1], channels)
+def int8_steps(rows: Tensor) -> Tensor:
+    """For float32 [N, F], the least steps [N] with which no value is more than 127 from zero."""
+    largest = torch.maximum(rows.amax(1), rows.amin(1).neg_())
+    return largest.div_(127).clamp_min_(torch.finfo(torch.float32).tiny)
+
+
+def quantise(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """float32 [N, F] as int8 [N, F] times float32 scales [N]."""
+    scales = int8_steps(rows)
+    return (rows / scales[:, None]).round_().to(torch.int8), scales
+
+
+def named_parts(weights: Weights) -> dict[str, Tensor]:
+    return {name: part for name, part in weights._asdict().items() if part is not None}
+
+
+def dense_values(weights: Weights, channels: int) -> Tensor:
+    """[C, F] in the stored type, without the scales or the mask."""
+    if weights.indices is None:
+        return weights.values
+    matrix = weights.values.new_zeros(weights.classes, channels)
     # Adding, because spare slots all point at channel 0.
-    return matrix.scatter_add_(1, indices.T.long(), values.T)
+    return matrix.scatter_add_(1, weights.indices.T.long(), weights.values.T)
 
 
 def _slots_for(layout: Layout, pieces: Iterable[Tensor], channels: int) -> int | None:
@@ -219,11 +263,21 @@ def _assemble(
     return values, indices
 
 
-def _check_indices(indices: Tensor, values: Tensor, channels: int) -> None:
-    if (indices.dtype, indices.shape) != (torch.int16, values.shape):
-        raise PreferError(f"packed indices must be int16 {list(values.shape)}, like the values")
-    if not 1 <= len(indices) <= channels:
-        raise PreferError(f"packed weights must have 1 to {channels} slots; got {len(indices)}")
-    lowest, highest = indices.aminmax()
-    if lowest < 0 or highest >= channels:
-        raise PreferError(f"packed indices must lie between 0 and {channels - 1}")
+def _check_shapes(weights: Weights, channels: int) -> None:
+    values, indices, scales, _ = weights
+    if values.ndim != 2 or values.dtype not in STORED_TYPES:
+        raise PreferError(f"packed values cannot be {values.dtype} {list(values.shape)}")
+    if indices is not None:
+        check_device("indices", indices, "values", values.device)
+        if (indices.dtype, indices.shape) != (torch.int16, values.shape):
+            raise PreferError(f"packed indices must be int16 {list(values.shape)}, like the values")
+        if not 1 <= len(indices) <= channels:
+            raise PreferError(f"packed weights must have 1 to {channels} slots; got {len(indices)}")
+    elif values.shape[1] != channels:
+        raise PreferError(f"packed values have {values.shape[1]} channels, not {channels}")
+    if (scales is not None) != (values.dtype == torch.int8):
+        raise PreferError("packed weights have scales if, and only if, their values are int8")
+    if scales is not None:
+        check_device("scales", scales, "values", values.device)
+        if (scales.dtype, scales.shape) != (torch.float32, (weights.classes,)):
+            raise PreferError(f"packed scales must be float32 [{weights.classes}]")

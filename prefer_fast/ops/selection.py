@@ -3,16 +3,15 @@
 from functools import partial
 from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from prefer_fast.choices import Backend, Elbow, Method, Score
 from prefer_fast.errors import PreferError
-from prefer_fast.ops import torch_selection
-from prefer_fast.ops.backends import kernels, resolve_backend
+from prefer_fast.ops.backends import Kernels, kernels_for
 from prefer_fast.ops.chunks import row_chunks
 from prefer_fast.ops.custom_op import custom_op
-from prefer_fast.ops.engines import SelectionEngine
 from prefer_fast.ops.inputs import Array, all_finite, as_class_matrix, as_floats, check_device
 from prefer_fast.ops.refitting import Refit, class_covariance, image_spread
 from prefer_fast.ops.rule import Rule, Selection, Summary
@@ -54,7 +53,7 @@ def select_channels(
         calibration: Unlabelled image embeddings [N, F]. With these or a `projection`, `stable`
             refits the kept weights, so that they stand in for the dropped ones.
         projection: The image tower's last linear map [width, F], as `Encoder.image_projection`.
-        backend: `auto` is Triton on a GPU that it supports, and otherwise PyTorch.
+        backend: `auto` is Triton on a GPU, Numba on an x86 CPU, and otherwise PyTorch.
     """
     rule = Rule(method, keep, elbow, score)
     text, domains = _checked_embeddings(class_embeddings, domain_embeddings, rule)
@@ -76,7 +75,7 @@ def summarise(
 ) -> Summary:
     """The first half of `select_channels`: it reads [C, D, F], so feed it classes in chunks."""
     text, domains = _checked_embeddings(class_embeddings, domain_embeddings, rule)
-    summary, _, not_finite = _summarise(text, domains, rule, _engine(backend, text))
+    summary, _, not_finite = _summarise(text, domains, rule, kernels_for(backend, text.device))
     _refuse(not_finite)
     return summary
 
@@ -108,14 +107,16 @@ def select(
     elif rule.method == "stable":
         centre = embeddings.mean(0)
     checked = Summary(embeddings.contiguous(), evidence)
-    return _select(checked, rule, centre, torch.float32, _engine(backend, embeddings), refit)
+    return _select(
+        checked, rule, centre, torch.float32, kernels_for(backend, embeddings.device), refit
+    )
 
 
 def prune(
     weights: Tensor, counts: Tensor, refit: Refit, thorough: bool, backend: Backend
 ) -> Tensor:
     """Any float32 weights [C, F], cut down to int64 `counts` [C] channels a class and refitted."""
-    return _prune(weights, counts, refit, _engine(backend, weights), thorough)[1]
+    return _prune(weights, counts, refit, kernels_for(backend, weights.device), thorough)[1]
 
 
 def _checked_hint(name: str, value: Array | None, rule: Rule, channels: int) -> Tensor | None:
@@ -156,10 +157,6 @@ def _checked_embeddings(
     return text, domains
 
 
-def _engine(backend: str, like: Tensor) -> SelectionEngine:
-    return kernels() if resolve_backend(backend, like.device) == "triton" else torch_selection
-
-
 def _refuse(not_finite: Tensor) -> None:
     """Selection's one wait for the GPU, which a CUDA graph cannot hold and so goes without."""
     if not (not_finite.is_cuda and torch.cuda.is_current_stream_capturing()) and not_finite:
@@ -167,15 +164,15 @@ def _refuse(not_finite: Tensor) -> None:
 
 
 def _summarise(
-    text: Tensor, domains: Tensor, rule: Rule, engine: SelectionEngine
+    text: Tensor, domains: Tensor, rule: Rule, kernels: Kernels
 ) -> tuple[Summary, Tensor | None, Tensor]:
     """The summary, the centre if the method has one, and whether an input was not finite."""
     if rule.method == "zero-shot":
         return Summary(text.to(torch.float32, copy=True), None), None, ~all_finite(text)
     if rule.method == "paper":
-        scores, not_finite = engine.scores(text, domains, rule.score)
+        scores, not_finite = kernels.scores(text, domains, rule.score)
         return Summary(text.to(torch.float32, copy=True), scores), None, not_finite
-    (ensembles, errors, mean), not_finite = engine.ensemble(text, domains, rule.selects)
+    (ensembles, errors, mean), not_finite = kernels.ensemble(text, domains, rule.selects)
     return Summary(ensembles, errors), mean if rule.selects else None, not_finite
 
 
@@ -184,7 +181,7 @@ def _select(
     rule: Rule,
     centre: Tensor | None,
     dtype: torch.dtype,
-    engine: SelectionEngine,
+    kernels: Kernels,
     refit: Refit | None,
 ) -> Selection:
     embeddings, evidence = summary
@@ -194,20 +191,37 @@ def _select(
         mask = torch.ones_like(embeddings, dtype=torch.bool)
         return Selection(mask, embeddings.to(dtype), counts, None)
     by_kneed = rule.elbow == "kneed"
-    budget = torch_selection.kneed_counts(evidence) if by_kneed else rule.budget(channels)
-    mask, weights, counts = engine.select(embeddings, evidence, centre, budget, dtype)
+    budget = _kneed_counts(evidence) if by_kneed else rule.budget(channels)
+    mask, weights, counts = kernels.select(embeddings, evidence, centre, budget, dtype)
     if refit is not None and centre is not None and rule.budget(channels) != channels:
-        mask, weights = _prune(embeddings - centre, counts, refit, engine, budget is not None)
+        mask, weights = _prune(embeddings - centre, counts, refit, kernels, budget is not None)
     return Selection(mask, weights.to(dtype), counts, centre)
 
 
+def _kneed_counts(scores: Tensor) -> Tensor:
+    """Each class's first knee, [C], by the kneed package; every channel where it finds none."""
+    from kneed import KneeLocator
+
+    channels = scores.shape[1]
+    positions = np.arange(1, channels + 1)
+
+    def count(row: Tensor) -> int:
+        curve = np.sort(row.numpy())[::-1]
+        if curve[0] == curve[-1]:  # kneed would divide by zero
+            return channels
+        knee = KneeLocator(positions, curve, curve="convex", direction="decreasing").knee
+        return channels if knee is None else int(knee)
+
+    return torch.tensor([count(row) for row in scores.cpu()], device=scores.device)
+
+
 def _prune(
-    weights: Tensor, counts: Tensor, refit: Refit, engine: SelectionEngine, thorough: bool
+    weights: Tensor, counts: Tensor, refit: Refit, kernels: Kernels, thorough: bool
 ) -> tuple[Tensor, Tensor]:
     origin = weights.new_zeros(weights.shape[1])
 
     def keep_best(budgets: Tensor, free: Tensor) -> tuple[Tensor, Tensor]:
-        return engine.select(free, free, origin, budgets, torch.float32)[:2]
+        return kernels.select(free, free, origin, budgets, torch.float32)[:2]
 
     mask = weights.new_empty(weights.shape, dtype=torch.bool)
     refitted = weights.new_empty(weights.shape)
@@ -219,7 +233,7 @@ def _prune(
 
 @custom_op(lambda text, *_: [text.new_empty(text.shape, dtype=torch.float32)])
 def _channel_scores(text: Tensor, domains: Tensor, score: str, backend: str) -> list[Tensor]:
-    scores, not_finite = _engine(backend, text).scores(text, domains, cast(Score, score))
+    scores, not_finite = kernels_for(backend, text.device).scores(text, domains, cast(Score, score))
     _refuse(not_finite)
     return [scores]
 
@@ -245,14 +259,17 @@ def _select_channels(
 ) -> list[Tensor]:
     # An operator's signature can only say `str`.
     rule = Rule(cast(Method, method), budget, cast(Elbow, elbow), cast(Score, score))
-    engine, refits = _engine(backend, text), calibration is not None or projection is not None
+    kernels, refits = (
+        kernels_for(backend, text.device),
+        calibration is not None or projection is not None,
+    )
     selection: tuple[Tensor | None, ...]
     if method == "paper" and elbow == "chord":
-        selection, not_finite = engine.select_by_scores(text, domains, rule.score, budget)
+        selection, not_finite = kernels.select_by_scores(text, domains, rule.score, budget)
     elif method == "stable" and budget is None and not refits:
-        selection, not_finite = engine.select_by_errors(text, domains)
+        selection, not_finite = kernels.select_by_errors(text, domains)
     else:
-        summary, centre, not_finite = _summarise(text, domains, rule, engine)
+        summary, centre, not_finite = _summarise(text, domains, rule, kernels)
         if elbow == "kneed" or refits:
             _refuse(not_finite)
         spread = projection
@@ -260,6 +277,6 @@ def _select_channels(
             classes = class_covariance(summary.embeddings, centre)
             spread = image_spread(calibration, classes, projection)
         refit = None if spread is None else Refit(spread, text.device)
-        selection = _select(summary, rule, centre, text.dtype, engine, refit)
+        selection = _select(summary, rule, centre, text.dtype, kernels, refit)
     _refuse(not_finite)
     return [tensor for tensor in selection if tensor is not None]

@@ -127,7 +127,6 @@ def test_no_tensor_has_a_number_for_each_picture_and_class(monkeypatch):
             return result
 
     monkeypatch.setattr(chunks, "CPU_ELEMENTS", 1 << 12)
-    monkeypatch.setattr("prefer_fast.ops.torch_scoring._SHORT_PRODUCT", 1 << 12)
     classifier, images = made_up(600), pictures_of(torch.arange(600))
     with Watch():
         classifier.adapt(images)

@@ -18,12 +18,12 @@ from skimage import data
 from tokenizers import Tokenizer
 
 import prefer_fast as pf
+from prefer_fast.encoders import onednn
 from prefer_fast.encoders.naming import exact_name, source_of
 from prefer_fast.encoders.pixels import Preprocessor
 from prefer_fast.encoders.prefix_tree import TREE_SIZES, TreeSize, prefix_trees
 from prefer_fast.encoders.quick_start import QuickEncoder
 from prefer_fast.encoders.text import PaddedTextTower, TreeTextTower
-from prefer_fast.ops import onednn
 from tests import simulator
 from tests.engine.conftest import save_model, tiny_clip
 

@@ -9,10 +9,10 @@ import torch.nn.functional as nnf
 from PIL import Image
 
 import prefer_fast as pf
+from prefer_fast.encoders import onednn
 from prefer_fast.encoders.attention import attention
 from prefer_fast.encoders.precision import tower_dtypes
 from prefer_fast.encoders.winograd import Winograd
-from prefer_fast.ops import onednn
 from tests.engine.conftest import tiny_clip
 from tests.engine.test_encoders import PHOTOS, PROMPTS
 

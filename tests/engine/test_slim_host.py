@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(DEVICE != "cuda", reason="needs CUDA, real or pr
 
 
 def forget_the_host():
-    for answer in (backends._triton_obstacle, backends._automatic_backend, backends._warn_once):
+    for answer in (backends._resolved, backends._kernels):
         answer.cache_clear()
 
 

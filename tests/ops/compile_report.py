@@ -13,6 +13,7 @@ import torch
 
 import prefer_kernels.gpu as kernels
 from prefer_kernels.gpu import channels, groups, images, logits, moments, topk
+from prefer_kernels.weights import Weights
 from tests import simulator
 from tests.simulator.driver import resources
 
@@ -49,7 +50,7 @@ def empty(*shape, dtype):
 
 def operands(batch, classes, width=512, stored=HALF, image=SINGLE, slots=0, masked=False):
     shape = (slots, classes) if slots else (classes, width)
-    return empty(batch, width, dtype=image), (
+    return empty(batch, width, dtype=image), Weights(
         empty(*shape, dtype=stored),
         empty(*shape, dtype=torch.int16) if slots else None,
         empty(classes, dtype=SINGLE) if stored == BYTE else None,
@@ -87,8 +88,8 @@ def run_scoring():
 def run_groups():
     for batch, cell, kind in [(1, 32, {}), (256, 32, {}), (256, 1, {}), (1, 32, {"slots": 51})]:
         slots = empty(MILLION // cell, cell, dtype=torch.int32)
-        cells = kernels.cell_logits(*operands(batch, MILLION, **kind), slots, 100.0, None, 0.0)
-    sums = kernels.join_cells(*cells, empty(10_001, dtype=torch.int32), 16)
+        groups = slots, [empty(10_001, dtype=torch.int32)]
+        sums = kernels.group_logits(*operands(batch, MILLION, **kind), *groups, 100.0, None, 0.0)
     for k in (5, 100):
         kernels.rank_groups(*sums, k, False)
 

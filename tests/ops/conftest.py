@@ -1,11 +1,11 @@
 import pytest
 import torch
 
+from tests.ops.support import BACKENDS
 
-@pytest.fixture(params=["torch", "triton"])
+
+@pytest.fixture(params=BACKENDS)
 def backend(request):
-    if request.param == "triton":
-        pytest.importorskip("triton")
     return request.param
 
 
@@ -22,3 +22,11 @@ def poisoned_memory(monkeypatch):
 
     monkeypatch.setattr(torch, "empty_like", poisoning(torch.empty_like))
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoning(torch.Tensor.new_empty))
+
+
+@pytest.fixture
+def three_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)

@@ -1,5 +1,7 @@
 """Inputs for the tests, and the float64 maths that results are held to."""
 
+from importlib.util import find_spec
+
 import torch
 
 from prefer_fast.ops import PackedWeights
@@ -9,6 +11,10 @@ from tests import simulator
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 REAL_GPU = DEVICE == "cuda" and not simulator.PRETEND
 COMPILED = DEVICE == "cuda" or bool(simulator.ARCHITECTURE)
+IS_X86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+# The simulator is for Triton's kernels, and has nothing to add to Numba's.
+NUMBA = IS_X86 and not COMPILED
+BACKENDS = ["torch", *["triton"] * bool(find_spec("triton")), *["numba"] * NUMBA]
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 
 

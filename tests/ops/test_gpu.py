@@ -9,9 +9,9 @@ from prefer_fast.ops import (
     masked_logits,
     masked_topk,
     pack_weights,
-    reference,
     select_channels,
 )
+from prefer_fast.ops.reference import formulas
 from tests.ops.support import (
     REAL_GPU,
     assert_close,
@@ -125,7 +125,7 @@ def test_domains_past_two_billion_elements():
     text, domains = prompts(100, 30, 512, HALF)
     many = text.repeat(1410, 1), domains.repeat(1410, 1, 1)
     assert_close(
-        channel_scores(*many)[-100:], reference.scores(text.double(), domains.double()), 1e-6
+        channel_scores(*many)[-100:], formulas.scores(text.double(), domains.double()), 1e-6
     )
     few, selection = select_channels(text, domains), select_channels(*many)
     assert_close(selection.centre, few.centre, 1e-5)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prefer_fast import PreferError, pack_weights
-from prefer_fast.ops import group_scoring, torch_groups
+from prefer_fast.ops import group_scoring
 from prefer_fast.ops.group_scoring import group_logits, grouped_topk, rank_groups
 from prefer_fast.ops.grouping import FAN, group_classes
 from tests.ops.support import DEVICE, assert_close, assert_topk, exact_logits, random_mask, unit
@@ -46,8 +46,7 @@ def test_sums_match_float64_for_every_size_of_cell(backend, sizes, cell, batch):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8])
 @pytest.mark.parametrize("layout", ["dense", "sparse"])
-def test_every_way_to_store_weights(backend, dtype, layout, monkeypatch):
-    monkeypatch.setattr(torch_groups, "_LOGITS_HELD", 1)
+def test_every_way_to_store_weights(backend, dtype, layout):
     weights = pack_weights(unit(150, 48), random_mask(150, 48, 0.2), dtype=dtype, layout=layout)
     check(unit(3, 48, seed=1), weights, [30, 100, 20], backend)
 
@@ -59,7 +58,6 @@ def test_many_groups_and_a_large_k(backend, k):
 
 def test_a_batch_in_several_runs(backend, monkeypatch):
     monkeypatch.setattr(group_scoring, "WORKSPACE_CELLS", 7)
-    monkeypatch.setattr(torch_groups, "_LOGITS_HELD", 1)
     check(unit(5, 32), unit(128, 32, dtype=torch.float16, seed=1), [32, 96], backend)
 
 

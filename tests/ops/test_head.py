@@ -93,7 +93,7 @@ def test_the_head_in_several_chunks(monkeypatch, layout):
     monkeypatch.setattr(topk, "plan_topk", topk.plan_topk.__wrapped__)
     weights, centre = packed(700, 80, layout), unit(80, seed=3)
     images, embeddings = exactly_scalable(131 if layout == "dense" else 35, 80)
-    answer = scoring.cosine_topk(embeddings, weights, centre, 1, 100.0, None, "triton")
+    answer = Head(weights, centre, 100.0, backend="triton")(embeddings, 1)
     assert_topk(answer, exact_cosines(images, weights, centre), 1)
 
 

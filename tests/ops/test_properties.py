@@ -5,7 +5,7 @@ import torch
 
 from prefer_fast.ops import Rule, Summary, masked_topk, pack_weights, select
 from prefer_fast.ops.ranking import best_columns
-from tests.ops.support import DEVICE, FLOATS, assert_topk, exact_logits
+from tests.ops.support import BACKENDS, DEVICE, FLOATS, assert_topk, exact_logits
 
 hypothesis = pytest.importorskip("hypothesis")
 given, st = hypothesis.given, hypothesis.strategies
@@ -19,7 +19,7 @@ def coarse(*shape, seed, levels=4):
     return (draws / 16).to(DEVICE)
 
 
-@pytest.mark.parametrize("name", ["torch", "triton"])
+@pytest.mark.parametrize("name", BACKENDS)
 @seeded
 @given(
     shape=st.tuples(st.integers(1, 3), st.integers(1, 3000), st.integers(1, 70)),
@@ -29,7 +29,6 @@ def coarse(*shape, seed, levels=4):
     seed=SEEDS,
 )
 def test_topk_is_the_head_of_a_stable_sort(name, shape, k, dtype, layout, seed):
-    pytest.importorskip(name)
     batch, classes, channels = shape
     images = coarse(batch, channels, seed=seed)
     weights = pack_weights(coarse(classes, channels, seed=seed + 1), dtype=dtype, layout=layout)
@@ -44,10 +43,10 @@ def test_topk_is_the_head_of_a_stable_sort(name, shape, k, dtype, layout, seed):
 @seeded
 @given(channels=st.integers(1, 300), keep=st.none() | st.floats(0.01, 1), seed=SEEDS)
 def test_back_ends_choose_the_same_channels(channels, keep, seed):
-    pytest.importorskip("triton")
     summary = Summary(coarse(2, channels, seed=seed), coarse(2, channels, seed=seed + 1) ** 3)
-    ours, theirs = (select(summary, Rule("paper", keep), backend=b) for b in ("triton", "torch"))
-    assert torch.equal(ours.mask, theirs.mask)
+    reference, *others = (select(summary, Rule("paper", keep), backend=b) for b in BACKENDS)
+    for other in others:
+        assert torch.equal(other.mask, reference.mask)
 
 
 @seeded
@@ -57,7 +56,7 @@ def test_back_ends_choose_the_same_channels(channels, keep, seed):
     levels=st.sampled_from([2, 10**4, 10**7]),
     seed=SEEDS,
 )
-def test_ranking_by_groups_is_a_stable_sort(width, k, levels, seed):
+def test_the_references_ranking_is_a_stable_sort(width, k, levels, seed):
     values = coarse(9, width, seed=seed, levels=levels)
     expected = values.sort(descending=True, stable=True)
     best, columns = best_columns(values, k)

@@ -1,17 +1,16 @@
-"""Logits and top-k against float64, on both back ends."""
+"""Logits and top-k against float64, on every back end."""
 
 import pytest
 import torch
 
 from prefer_fast.ops import (
     chunks,
-    copies,
     masked_logits,
     masked_topk,
     merge_topk,
     pack_weights,
-    torch_scoring,
 )
+from prefer_fast.ops.reference import scoring as reference
 from tests.ops.support import (
     DEVICE,
     FLOATS,
@@ -106,9 +105,7 @@ def test_a_batch_in_several_chunks(monkeypatch):
 def test_pytorch_in_many_tiles(monkeypatch, k, layout):
     monkeypatch.setattr(chunks, "CPU_ELEMENTS", 16)
     monkeypatch.setattr(chunks, "GPU_ELEMENTS", 512)
-    monkeypatch.setattr(torch_scoring, "TILE_ROWS", 4)
-    monkeypatch.setattr(torch_scoring, "_SHORT_PRODUCT", 0)
-    monkeypatch.setattr(copies, "MOST_WIDENED_ELEMENTS", 0)
+    monkeypatch.setattr(reference, "TILE_ROWS", 4)
     images, mask = unit(11, 24, dtype=torch.float16), random_mask(700, 24, 0.5)
     weights = pack_weights(unit(700, 24, seed=1), dtype=torch.int8, layout=layout)
     exact = exact_logits(images, weights, mask)

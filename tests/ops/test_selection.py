@@ -1,4 +1,4 @@
-"""Selection against the method's definition in float64 NumPy, on both back ends."""
+"""Selection against the method's definition in float64 NumPy, on every back end."""
 
 import numpy as np
 import pytest

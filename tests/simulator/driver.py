@@ -77,15 +77,13 @@ class StandInDriver:
 
     def serve_host_tensors(self):
         """Let `backend="triton"` take CPU tensors, with this architecture's tiles."""
-        from prefer_fast.ops import backends
+        from prefer_kernels import gpu
         from prefer_kernels.gpu import tiles
 
         self.triton.get_current_device = lambda: -1  # what CPU and meta tensors report
         tiles.is_hopper = lambda device: self.capability[0] == 9
-        obstacle = backends._triton_obstacle
-        backends._triton_obstacle = lambda device: (
-            None if device.type == "cpu" else obstacle(device)
-        )
+        obstacle = gpu.obstacle
+        gpu.obstacle = lambda device: None if device.type == "cpu" else obstacle(device)
 
     def properties(self):
         major, minor = self.capability

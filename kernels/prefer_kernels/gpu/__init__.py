@@ -4,22 +4,19 @@ The launchers trust their arguments: `prefer_fast.ops` checks them.
 """
 
 from prefer_kernels.gpu.channels import select
-from prefer_kernels.gpu.groups import cell_logits, join_cells, rank_groups
-from prefer_kernels.gpu.launch import INTERPRETED
+from prefer_kernels.gpu.groups import group_logits, rank_groups
 from prefer_kernels.gpu.logits import masked_logits
 from prefer_kernels.gpu.moments import ensemble, scores, select_by_errors, select_by_scores
-from prefer_kernels.gpu.toolchain import missing_tool
+from prefer_kernels.gpu.toolchain import obstacle
 from prefer_kernels.gpu.topk import MAX_K, masked_topk
 
 __all__ = [
-    "INTERPRETED",
     "MAX_K",
-    "cell_logits",
     "ensemble",
-    "join_cells",
+    "group_logits",
     "masked_logits",
     "masked_topk",
-    "missing_tool",
+    "obstacle",
     "rank_groups",
     "scores",
     "select",

@@ -8,9 +8,9 @@ from torch import Tensor
 from prefer_kernels.gpu.casts import rounded
 from prefer_kernels.gpu.launch import row_launch
 from prefer_kernels.gpu.ordering import INT32_MAX, from_ordinal, ordinal, sorted_best
+from prefer_kernels.weights import NOISE_CEILING
 
-# No weight above this share of its class's root mean square counts as noise.
-NOISE_CEILING = tl.constexpr(0.2)
+_NOISE_CEILING = tl.constexpr(NOISE_CEILING)
 
 
 @triton.jit
@@ -81,7 +81,7 @@ def select_kernel(
         if error_scales_ptr is not None:
             multiples = error.to(tl.uint16, bitcast=True).to(tl.float32)
             error = multiples * tl.load(error_scales_ptr + row)
-        kept = merit > tl.minimum(error, tl.sqrt(tl.sum(signal * signal) / F) * NOISE_CEILING)
+        kept = merit > tl.minimum(error, tl.sqrt(tl.sum(signal * signal) / F) * _NOISE_CEILING)
     store_selection((mask_ptr, weights_ptr, counts_ptr), row, signal, kept, F)
 
 

@@ -22,8 +22,9 @@ from prefer_kernels.gpu import tiles
 from prefer_kernels.gpu.images import prepare
 from prefer_kernels.gpu.launch import Launch
 from prefer_kernels.gpu.ordering import NO_KEY, absorb, key_index, make_keys
-from prefer_kernels.gpu.products import Weights, deal_columns, tile_logits, tile_origin
+from prefer_kernels.gpu.products import deal_columns, tile_logits, tile_origin
 from prefer_kernels.gpu.softmax import LOWEST, absorb_partials, relative_weight, store_answer
+from prefer_kernels.weights import FAN, Weights
 
 JOIN_BLOCK = 128
 RANK_BLOCK = 2048
@@ -137,18 +138,15 @@ def rank_kernel(
     tl.store(best_peaks_ptr + image.to(tl.int64) * k + rank, best_peaks, rank < k)
 
 
-def cell_logits(
+def group_logits(
     images: Tensor,
     weights: Weights,
     slots: Tensor,
+    bounds: list[Tensor],
     scale: float,
     centre: Tensor | None,
     bias: float,
 ) -> tuple[Tensor, Tensor]:
-    """Sums and peaks, float32 [B, n], of the cells of int32 `slots` [n, CELL]. C is a spare slot.
-
-    The other arguments are as for `masked_topk`.
-    """
     (batch, _), (cells, cell) = images.shape, slots.shape
     launch, tile, classes = _plan_cells(tiles.describe(images, weights), cell)
     sums = images.new_empty((batch, cells), dtype=torch.float32)
@@ -158,6 +156,8 @@ def cell_logits(
     programs = triton.cdiv(batch, tile.block_m) * triton.cdiv(cells * cell, tile.block_n)
     tensors = (panels, *weights, slots, centre_logits, sums, peaks)
     launch(programs, tensors, batch, classes, cells, scale, bias)
+    for runs in bounds:
+        sums, peaks = _join_cells(sums, peaks, runs)
     return sums, peaks
 
 
@@ -170,22 +170,19 @@ def _plan_cells(description: tuple[Any, ...], cell: int) -> tuple[Launch, tiles.
     return tile.launch(cells_kernel, problem, CELL=cell), tile, problem.classes
 
 
-def join_cells(sums: Tensor, peaks: Tensor, bounds: Tensor, fan: int) -> tuple[Tensor, Tensor]:
+def _join_cells(sums: Tensor, peaks: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
     """Two [B, n] -> two [B, m]. Run r is the cells from `bounds[r]` to `bounds[r + 1]`."""
     (batch, cells), runs = sums.shape, len(bounds) - 1
     joined = sums.new_empty((batch, runs)), sums.new_empty((batch, runs))
     programs = batch * triton.cdiv(runs, JOIN_BLOCK)
-    _plan_join(fan)(programs, (sums, peaks, bounds, *joined), cells, runs)
+    _JOIN(programs, (sums, peaks, bounds, *joined), cells, runs)
     return joined
 
 
-@lru_cache
-def _plan_join(fan: int) -> Launch:
-    return Launch(join_kernel, 4, 1, 4, BLOCK=JOIN_BLOCK, FAN=fan)
+_JOIN = Launch(join_kernel, 4, 1, 4, BLOCK=JOIN_BLOCK, FAN=FAN)
 
 
 def rank_groups(sums: Tensor, peaks: Tensor, k: int, sigmoid: bool) -> list[Tensor]:
-    """`masked_topk`'s results for the k best of contiguous `sums` [B, G], then their peaks."""
     batch, groups = sums.shape
     logits = sums.new_empty((batch, k))
     indices = torch.empty_like(logits, dtype=torch.int64)

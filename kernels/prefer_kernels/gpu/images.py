@@ -9,7 +9,7 @@ from torch import Tensor
 
 from prefer_kernels.gpu.casts import rounded
 from prefer_kernels.gpu.launch import row_launch
-from prefer_kernels.gpu.products import Weights
+from prefer_kernels.weights import Weights
 
 # Batches up to this are rounded inside the product, which saves a launch. A taller tile would
 # stall on the conversion.
@@ -81,8 +81,8 @@ def prepare(
     With a `centre` [F] they get unit length, and `centre_logits` [B] their products with it.
     """
     batch, channels = embeddings.shape
-    dtype = torch.float16 if weights[0].dtype == torch.int8 else weights[0].dtype
-    panel = 1 if weights[1] is None else block_m
+    dtype = weights.image_dtype
+    panel = 1 if weights.indices is None else block_m
     if centre is None and panel == 1 and (batch <= SHORT_BATCH or embeddings.dtype == dtype):
         return Images(embeddings, embeddings)
     padded = -(-batch // panel) * panel

@@ -12,7 +12,8 @@ from prefer_kernels.gpu import tiles
 from prefer_kernels.gpu.casts import rounded
 from prefer_kernels.gpu.images import prepare
 from prefer_kernels.gpu.launch import Launch
-from prefer_kernels.gpu.products import Weights, tile_logits, tile_origin
+from prefer_kernels.gpu.products import tile_logits, tile_origin
+from prefer_kernels.weights import Weights
 
 
 @triton.jit(do_not_specialize=["batch"])

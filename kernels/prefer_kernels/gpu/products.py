@@ -4,17 +4,10 @@ A tile is BLOCK_M images by BLOCK_N classes, and takes BLOCK_K of the F channels
 the SLOTS where the layout is sparse.
 """
 
-from typing import TypeAlias
-
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from prefer_kernels.gpu.casts import at_run_time, dot_operand, int8_as_float16, rounded
-
-# Contiguous values, int16 indices, float32 scales [C] for int8 values, and a bool mask [C, F].
-# With indices the layout is sparse and both are [SLOTS, C]; without, the values are [C, F].
-Weights: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
 
 @triton.jit

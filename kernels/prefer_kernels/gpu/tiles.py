@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from prefer_kernels.gpu.launch import Launch
-from prefer_kernels.gpu.products import Weights
+from prefer_kernels.weights import Weights
 
 
 @cache

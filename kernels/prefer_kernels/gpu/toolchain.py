@@ -1,4 +1,4 @@
-"""Whether this host can compile kernels. Slim containers often cannot."""
+"""Whether the kernels can run on this host. Slim containers often cannot compile them."""
 
 import os
 import shutil
@@ -6,10 +6,26 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
+import torch
 import triton
 
+from prefer_kernels.gpu.launch import INTERPRETED
 
-def missing_tool() -> str | None:
+
+def obstacle(device: torch.device) -> str | None:
+    """Why the kernels cannot run on this device, if they cannot."""
+    if device.type == "cuda":
+        if not torch.cuda.is_available():
+            return "PyTorch sees no CUDA GPU"
+        if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+            return "it needs an NVIDIA GPU of compute capability 8.0 or above"
+        return None if INTERPRETED else _missing_tool()
+    if device.type == "cpu" and INTERPRETED:
+        return None
+    return f"it needs a CUDA GPU, or TRITON_INTERPRET=1 on a CPU, and the device is {device}"
+
+
+def _missing_tool() -> str | None:
     """What stops Triton from building kernels and their C launcher, and how to mend it."""
     cache = Path(triton.knobs.cache.dir)
     try:

@@ -11,10 +11,10 @@ from prefer_kernels.gpu import tiles
 from prefer_kernels.gpu.images import SHORT_BATCH, Images, prepare
 from prefer_kernels.gpu.launch import Launch
 from prefer_kernels.gpu.ordering import FEW
-from prefer_kernels.gpu.products import Weights
 from prefer_kernels.gpu.topk_finish import finish_kernel
 from prefer_kernels.gpu.topk_scan import scan_kernel
 from prefer_kernels.gpu.topk_small import small_kernel
+from prefer_kernels.weights import ScreenCache, Weights
 
 MAX_K = 128
 SMALL_CLASSES = 512
@@ -46,13 +46,8 @@ def masked_topk(
     scale: float,
     centre: Tensor | None = None,
     bias: float | None = None,
+    cache: ScreenCache | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Indices, scaled logits, probabilities [B, k] and log normalisers [B].
-
-    `images` is a contiguous [B, F] with B >= 1, k is at most C and MAX_K, and `scale` is positive.
-    A float32 `centre` [F] is added to every class, and the images then get unit length.
-    A `bias` is added to every scaled logit, and probabilities are then sigmoids.
-    """
     plan = plan_topk(tiles.describe(images, weights), k)
     batch = images.shape[0]
     logits = images.new_empty((batch, k), dtype=torch.float32)

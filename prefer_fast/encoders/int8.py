@@ -1,4 +1,4 @@
-"""Rounding to int8 in a rotated basis, for the top-k screen and the int8 encoders.
+"""The rotation that prepares an encoder's vectors for int8.
 
 A few channels of CLIP's vectors are huge, and would take all 8 bits. Rotating both sides of a
 product spreads those channels out, and leaves the product as it was.
@@ -11,10 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from prefer_fast.ops import onednn
-
-LEVELS = 127
-LEAST_STEP = torch.finfo(torch.float32).tiny
+from prefer_fast.encoders import onednn
 
 
 @cache
@@ -33,15 +30,3 @@ def rotate(rows: Tensor, block: Literal[16, 64] = 64) -> Tensor:
     if spare := -rows.shape[1] % block:
         rows = pad(rows, (0, spare))
     return onednn.linear(rows.reshape(-1, block), _rotation(block, rows.dtype)).view(rows.shape)
-
-
-def steps_of(rows: Tensor) -> Tensor:
-    """For float32 [N, F], the least steps [N] with which no value is more than 127 from zero."""
-    largest = torch.maximum(rows.amax(1), rows.amin(1).neg_())
-    return largest.div_(LEVELS).clamp_min_(LEAST_STEP)
-
-
-def quantise(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """float32 [N, F] as int8 [N, F] times float32 scales [N]."""
-    scales = steps_of(rows)
-    return (rows / scales[:, None]).round_().to(torch.int8), scales

@@ -1,4 +1,4 @@
-"""Selection in plain PyTorch, in the precision of its arguments. The kernels must agree with it.
+"""The formulas of selection, in the precision of their arguments.
 
 `text` is [C, F] and `domains` is [C, D, F].
 """
@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from prefer_fast.choices import Score
-
-# No weight above this share of its class's root mean square counts as noise.
-NOISE_CEILING = 0.2
+from prefer_kernels.weights import NOISE_CEILING
 
 
 def variance(domains: Tensor) -> Tensor:
@@ -40,13 +38,10 @@ def ensemble(text: Tensor, domains: Tensor) -> Tensor:
 
 
 def scores(text: Tensor, domains: Tensor, score: Score = "combined") -> Tensor:
-    return scores_of_moments(text, domains.sum(1), variance(domains), score)
-
-
-def scores_of_moments(text: Tensor, sums: Tensor, variances: Tensor, score: Score) -> Tensor:
-    if score == "variance":
-        return (-variances).exp()
-    return text * sums if score == "similarity" else text * sums * (-variances).exp()
+    if score == "similarity":
+        return text * domains.sum(1)
+    steadiness = (-variance(domains)).exp()
+    return steadiness if score == "variance" else text * domains.sum(1) * steadiness
 
 
 def chord_counts(curves: Tensor) -> Tensor:

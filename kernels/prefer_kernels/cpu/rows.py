@@ -1,0 +1,239 @@
+"""Read and write tensors' memory by address, a row at a time, as float32.
+
+A tensor's type is an argument and not part of a kernel, so one compiled kernel serves them all.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, overload
+from numba.np.arrayobj import populate_array
+from torch import Tensor
+
+from prefer_kernels.cpu.compiling import helper, inlined, summing
+from prefer_kernels.cpu.simd import (
+    CACHE_LINE,
+    F32,
+    I16,
+    I32,
+    I64,
+    LANES,
+    Builder,
+    Value,
+    floats,
+    load,
+    operation,
+    prefetch,
+    total,
+)
+from prefer_kernels.weights import Weights
+
+FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)
+KINDS = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16, torch.int8: INT8}
+
+
+class Stored(NamedTuple):
+    """Contiguous `Weights` by their addresses, which are 0 for the parts that they lack."""
+
+    values: int
+    indices: int
+    scales: int
+    mask: int
+    kind: int
+    classes: int
+    channels: int
+    slots: int  # 0 for the dense layout
+
+
+def stored(weights: Weights, channels: int) -> Stored:
+    """The caller must keep `weights` alive."""
+    values, indices, scales, mask = weights
+    height, width = values.shape
+    classes, slots = (height, 0) if indices is None else (width, height)
+    parts = values.data_ptr(), address(indices), address(scales), address(mask)
+    return Stored(*parts, KINDS[values.dtype], classes, channels, slots)
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """NumPy asks Linux for huge pages. Small ones take longer to map than to fill."""
+    memory = np.empty((*shape[:-1], shape[-1] * dtype.itemsize), np.uint8)
+    return torch.from_numpy(memory).view(dtype)
+
+
+float_bits = operation(types.int32, types.float32)(lambda b, x: b.bitcast(x, I32))
+from_bits = operation(types.float32, types.int32)(lambda b, x: b.bitcast(x, F32))
+_from_half = operation(types.float32, types.uint16)(
+    lambda b, x: b.fpext(b.bitcast(x, ir.HalfType()), F32)
+)
+_to_half = operation(types.uint16, types.float32)(
+    lambda b, x: b.bitcast(b.fptrunc(x, ir.HalfType()), I16)
+)
+
+
+@intrinsic
+def array_at(_: object, start: Any, count: Any, dtype: Any) -> Any:
+    """`count` numbers at an address. Numba's `carray` cannot be used in a `helper`."""
+    kind = types.Array(dtype.dtype, 1, "C")
+
+    def generate(context: Any, builder: Builder, signature: Any, values: Any) -> Value:
+        array, size = context.make_array(kind)(context, builder), I64(kind.dtype.bitwidth // 8)
+        data = builder.inttoptr(values[0], array.data.type)
+        populate_array(array, data, [values[1]], [size], size, None)
+        return array._getvalue()
+
+    return kind(types.int64, types.int64, dtype), generate
+
+
+@inlined
+def padded(channels: int) -> int:
+    """The length of a row in whole vectors, of floats or bytes. It is zero past its channels."""
+    return -(-channels // 64) * 64
+
+
+def scratch(rows: int, columns: int, dtype: Any) -> np.ndarray:
+    """Zeros of a 32-bit type that start on a cache line. Only kernels call it."""
+    raise NotImplementedError
+
+
+@overload(scratch)
+def _scratch(rows, columns, dtype):  # type: ignore[no-untyped-def]
+    def allocate(rows, columns, dtype):  # type: ignore[no-untyped-def]
+        memory = np.zeros(rows * columns + CACHE_LINE // 4, dtype)
+        start = -np.int64(memory.ctypes.data) % CACHE_LINE // 4
+        return memory[start : start + rows * columns].reshape(rows, columns)
+
+    return allocate
+
+
+@inlined
+def item_size(kind: int) -> int:
+    return 4 if kind == FLOAT32 else 1 if kind == INT8 else 2
+
+
+@helper
+def widen(start: int, kind: int, offset: int, count: int, row: np.ndarray) -> None:
+    """Copy `count` numbers, from the `offset`-th at an address, into float32 `row`."""
+    start += offset * item_size(kind)
+    if kind == FLOAT32:
+        singles = array_at(start, count, np.float32)
+        for at in range(count):
+            row[at] = singles[at]
+    elif kind == FLOAT16:
+        halves = array_at(start, count, np.uint16)
+        for at in range(count):
+            row[at] = _from_half(halves[at])
+    elif kind == BFLOAT16:
+        halves = array_at(start, count, np.uint16)
+        for at in range(count):
+            row[at] = from_bits(halves[at] << 16)
+    else:
+        levels = array_at(start, count, np.int8)
+        for at in range(count):
+            row[at] = levels[at]
+
+
+@helper
+def narrow(row: np.ndarray, count: int, start: int, kind: int, offset: int) -> None:
+    """The reverse of `widen`, to the nearest float of that kind."""
+    start += offset * item_size(kind)
+    singles, halves = array_at(start, count, np.float32), array_at(start, count, np.uint16)
+    if kind == FLOAT32:
+        for at in range(count):
+            singles[at] = row[at]
+    elif kind == FLOAT16:
+        for at in range(count):
+            halves[at] = _to_half(row[at])
+    else:
+        for at in range(count):
+            bits = float_bits(row[at]) if row[at] == row[at] else 0x7FC00000
+            halves[at] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+
+
+@inlined
+def dot(first: np.ndarray, second: np.ndarray) -> np.float32:
+    """Of two padded rows."""
+    sums = floats(0)
+    for at in range(0, len(first), LANES):
+        sums = sums + load(first, at) * load(second, at)
+    return total(sums)
+
+
+@summing
+def wide_dot(first: np.ndarray, second: np.ndarray) -> float:
+    """In float64, where no float32's square overflows or vanishes. `second` may be longer."""
+    result = 0.0
+    for at in range(len(first)):
+        result += np.float64(first[at]) * np.float64(second[at])
+    return result
+
+
+@inlined
+def channel_of(weights: Stored, place: int) -> int:
+    """The channel of the `place`-th sparse value. A caller may have overwritten it with any."""
+    indices = array_at(weights.indices + 2 * place, 1, np.uint16)
+    return min(np.int64(indices[0]), weights.channels - 1)
+
+
+@inlined
+def _value_at(weights: Stored, place: int) -> np.float32:
+    if weights.kind == INT8:
+        return np.float32(array_at(weights.values + place, 1, np.int8)[0])
+    if weights.kind == FLOAT32:
+        return array_at(weights.values + 4 * place, 1, np.float32)[0]
+    half = array_at(weights.values + 2 * place, 1, np.uint16)[0]
+    return _from_half(half) if weights.kind == FLOAT16 else from_bits(half << 16)
+
+
+@inlined
+def scale_of(weights: Stored, own: int) -> np.float32:
+    if weights.scales:
+        return array_at(weights.scales + 4 * own, 1, np.float32)[0]
+    return np.float32(1)
+
+
+@inlined
+def class_address(weights: Stored, own: int) -> int:
+    """Where a dense class starts."""
+    return weights.values + own * weights.channels * item_size(weights.kind)
+
+
+@inlined
+def prefetch_class(weights: Stored, own: int) -> None:
+    if not weights.slots:
+        for at in range(class_address(weights, own), class_address(weights, own + 1), CACHE_LINE):
+            prefetch(at)
+
+
+@helper
+def widen_class(weights: Stored, own: int, row: np.ndarray) -> None:
+    """Copy a class's values into a padded `row`, with its mask but without its scale."""
+    channels = weights.channels
+    if weights.slots:
+        for channel in range(channels):
+            row[channel] = 0
+        for slot in range(weights.slots):
+            place = slot * weights.classes + own
+            row[channel_of(weights, place)] += _value_at(weights, place)
+    else:
+        widen(weights.values, weights.kind, own * channels, channels, row)
+    if weights.mask:
+        kept = array_at(weights.mask + own * channels, channels, np.uint8)
+        for channel in range(channels):
+            row[channel] = row[channel] if kept[channel] else np.float32(0)
+
+
+@helper
+def sparse_dot(weights: Stored, own: int, image: np.ndarray) -> np.float32:
+    """`dot` of an image and a sparse class that has no mask, without widening the class."""
+    logit = np.float32(0)
+    for slot in range(weights.slots):
+        place = slot * weights.classes + own
+        logit += _value_at(weights, place) * image[channel_of(weights, place)]
+    return logit

@@ -1,0 +1,74 @@
+"""Top-k: by scoring every class exactly, or by the screen where that is allowed and faster."""
+
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+
+from prefer_kernels.cpu import screened
+from prefer_kernels.cpu.blocks import MOST_ROWS, by_blocks, each_span
+from prefer_kernels.cpu.compiling import Doubles3, Floats2, Kernel, Longs3
+from prefer_kernels.cpu.images import prepare
+from prefer_kernels.cpu.products import exact_cycles, panel_logits, room_for_logits
+from prefer_kernels.cpu.ranking import Answer, absorb, empty_parts, no_leaders, store_partials
+from prefer_kernels.cpu.rows import Stored, stored
+from prefer_kernels.cpu.screen import screen_for
+from prefer_kernels.cpu.simd import LANES, load
+from prefer_kernels.threads import threads_for
+from prefer_kernels.weights import ScreenCache, Weights
+
+_BLOCK_BYTES = 16 << 20  # of keys or shortlists, for each thread
+
+
+def masked_topk(
+    embeddings: Tensor,
+    weights: Weights,
+    k: int,
+    scale: float,
+    centre: Tensor | None = None,
+    bias: float | None = None,
+    cache: ScreenCache | None = None,
+) -> list[Tensor]:
+    batch, channels = embeddings.shape
+    matrix, answer = stored(weights, channels), Answer(batch, k, scale, bias)
+    screen = None if cache is None else screen_for(matrix, cache, batch, k)
+
+    def exactly(images: np.ndarray, spans: list[slice]) -> tuple[np.ndarray, np.ndarray]:
+        parts = empty_parts(len(spans), len(images), k)
+        each_span(partial(_scan.run, images, matrix, scale, *parts), spans)
+        return parts
+
+    def rank(rows: slice, spans: list[slice]) -> None:
+        images, centre_logits = prepare(embeddings, rows, matrix, centre)
+        if screen is None:
+            return answer.fill(rows.start, *exactly(images, spans), centre_logits)
+        keys, partials, failed = screened.rank(images, matrix, screen, k, scale, spans)
+        if len(failed):
+            keys[:, failed], partials[:, failed] = exactly(images[failed], spans)
+        return answer.fill(rows.start, keys, partials, centre_logits)
+
+    row_bytes = 8 * k if screen is None else screened.shortlist_bytes(k)
+    most_rows = max(1, min(MOST_ROWS, _BLOCK_BYTES // row_bytes))
+    by_blocks(rank, batch, matrix.classes, threads_for(exact_cycles(batch, matrix)), most_rows)
+    return answer.tensors()
+
+
+@Kernel
+def _scan(
+    images: Floats2,
+    weights: Stored,
+    scale: float,
+    keys: Longs3,
+    partials: Doubles3,
+    part: int,
+    start: int,
+    stop: int,
+) -> None:
+    leaders = no_leaders(keys[part], scale)
+    rows, panel, logits = room_for_logits(images, weights)
+    for first in range(start, stop, LANES):
+        count = min(LANES, stop - first)
+        panel_logits(images, weights, first, count, rows, panel, logits)
+        for row in range(len(images)):
+            absorb(leaders, row, load(logits, row * LANES), 0.0, first, count)
+    store_partials(leaders, partials[part])
