@@ -25,7 +25,7 @@ from prefer_kernels.cpu.compiling import (
     inlined,
 )
 from prefer_kernels.cpu.rows import float_bits, from_bits, scratch
-from prefer_kernels.cpu.simd import LANES, exp2, lanes_above, largest, load, store, total
+from prefer_kernels.cpu.simd import LANES, exp2, first_lanes, floats, lanes_above, largest, load, store, total
 
 NO_KEY = -(2**63)  # below every real key
 _INT32_MAX = 2**31 - 1
@@ -105,10 +105,7 @@ def absorb(
     """
     keys, floors, peaks, totals, spare, rate = leaders
     if count < LANES:
-        store(spare, 0, logits)
-        for lane in range(count, LANES):
-            spare[0, lane] = -np.inf
-        logits = load(spare, 0)
+        logits = first_lanes(logits, count)
     sums = load(totals, row * LANES)
     contenders = lanes_above(logits + bounds, floors[row]) & real_lanes(count)
     if contenders:
@@ -120,7 +117,7 @@ def absorb(
         floors[row] = key_logit(keys[row, 0])
         if lanes_above(logits, peaks[row]):
             peak = max(peaks[row], largest(logits))
-            sums = sums * np.exp((peaks[row] - peak) * (rate / BITS))
+            sums = sums * exp2(floats(peaks[row] - peak) * rate)
             peaks[row] = peak
     terms = exp2((logits - peaks[row]) * rate)
     store(totals, row * LANES, sums + terms)

@@ -71,6 +71,7 @@ SAMPLING_ERROR = 0.002
 _LEAST_SAMPLE = 32
 # An image's few huge channels would take all 8 bits, so they are split over this many more bytes.
 _EXTRA_BYTES = 8
+_TILE = 4 * TILE_ROWS  # images
 _RESCORING_CYCLES = 30_000  # for an image
 
 
@@ -111,8 +112,9 @@ def rank(
     Those have NaN, or so many classes near the lead that it is faster to score them all.
     """
     batch, shape = len(images), (len(spans), len(images), _capacity(k))
-    numbers = np.empty(shape, np.float32), np.empty(shape, np.float32)
-    lists = Shortlists(np.zeros(shape[:2], np.int32), np.empty(shape, np.int32), *numbers)
+    # One block, which the allocator keeps for the next call. Three would be unmapped each time.
+    classes, estimates, bounds = np.empty((3, *shape), np.float32)
+    lists = Shortlists(np.zeros(shape[:2], np.int32), classes.view(np.int32), estimates, bounds)
     keys, partials = empty_parts(len(spans), batch, k)
     shared = images, weights, screen, scale, keys, partials, lists
     each_span(partial(_scan.run, *shared), spans)
@@ -217,13 +219,26 @@ def _estimate(
 ) -> tuple[Any, Any]:
     """An image's estimated logits for a panel, and the most that each can be wrong by."""
     for extra in range(_EXTRA_BYTES):
-        columns = load_ints(panel, rounded.extra_depths[row, extra] * LANES)
+        columns = load_ints(panel, np.uint32(rounded.extra_depths[row, extra]) * LANES)
         products = add_dots(products, columns, rounded.extra_quads[row, extra])
     logits = to_floats(add_ints(products, rounded.offsets[row])) * load(terms, STEPS * LANES)
     # Cauchy-Schwarz, on x·w - x̂·ŵ = (x - x̂)·ŵ + x·(w - ŵ).
     bounds = load(terms, LENGTHS * LANES) * rounded.errors[row]
     bounds = bounds + load(terms, ERRORS * LANES) * rounded.lengths[row]
     return logits * rounded.steps[row], bounds
+
+
+@inlined
+def _list(
+    lists: Shortlists, part: int, row: int, first: int, lanes: int, logits: np.ndarray, bounds: np.ndarray
+) -> None:
+    at = np.uint32(lists.counts[part, row])
+    while lanes and at < lists.classes.shape[2]:
+        lane, lanes = trailing_zeros(lanes), lanes & (lanes - 1)
+        lists.classes[part, row, at] = first + lane
+        lists.estimates[part, row, at], lists.bounds[part, row, at] = logits[lane], bounds[lane]
+        at = np.uint32(at + 1)
+    lists.counts[part, row] = at
 
 
 @Kernel
@@ -245,8 +260,9 @@ def _scan(
     kept, effort = len(screen.panels) > 0, np.float32(_effort(scale, weights.channels))
     room = room_for_rounding(weights, kept)
     panel, terms = scratch(0 if kept else depth, LANES, np.int32), scratch(3, LANES, np.float32)
-    products, vectors = scratch(2 * TILE_ROWS, LANES, np.int32), scratch(3, LANES, np.float32)
-    draws, counts, capacity = vectors[0], lists.counts[part], lists.classes.shape[2]
+    products, draws = scratch(_TILE, LANES, np.int32), scratch(1, LANES, np.float32)[0]
+    logits, bounds = scratch(_TILE, LANES, np.float32), scratch(_TILE, LANES, np.float32)
+    wanted = np.empty(_TILE, np.int64)
     for first in range(start, stop, LANES):
         count = min(LANES, stop - first)
         if kept:
@@ -259,25 +275,26 @@ def _scan(
             end = 0 if weights.slots else class_address(weights, first + 2 * LANES)
         for lane in range(LANES):
             draws[lane] = _draw(first + lane)
-        for top in range(0, batch, len(products)):
-            bottom = min(batch, top + len(products))
-            ahead = byte_product(rounded.quads[top:bottom], panel, products, ahead, end)
-            for row in range(top, bottom):
-                own = load_ints(products, (row - top) * LANES)
-                logits, bounds = _estimate(rounded, row, own, panel, terms)
-                wanted, shares = absorb(leaders, row, logits, bounds, first, count)
-                odds = shares * maximum(bounds * bounds * effort, _LEAST_SAMPLE)
-                so_far = total(load(leaders.totals, row * LANES))
-                wanted |= lanes_above(odds, load(draws, 0) * so_far) & real_lanes(count)
-                if wanted:
-                    store(vectors, LANES, logits)
-                    store(vectors, 2 * LANES, bounds)
-                while wanted and counts[row] < capacity:
-                    lane, at, wanted = trailing_zeros(wanted), counts[row], wanted & (wanted - 1)
-                    lists.classes[part, row, at] = first + lane
-                    lists.estimates[part, row, at] = vectors[1, lane]
-                    lists.bounds[part, row, at] = vectors[2, lane]
-                    counts[row] = at + 1
+        for top in range(0, batch, _TILE):
+            rows = min(_TILE, batch - top)
+            ahead = byte_product(rounded.quads[top : top + rows], panel, products, ahead, end)
+            # In three loops, so that no branch has to wait for a long chain of arithmetic.
+            for at in range(rows):
+                own = load_ints(products, at * LANES)
+                estimates, errors = _estimate(rounded, np.uint64(top + at), own, panel, terms)
+                store(logits, at * LANES, estimates)
+                store(bounds, at * LANES, errors)
+            for at in range(rows):
+                row, estimates = np.uint64(top + at), load(logits, at * LANES)
+                errors = load(bounds, at * LANES)
+                contenders, shares = absorb(leaders, row, estimates, errors, first, count)
+                odds = shares * maximum(errors * errors * effort, _LEAST_SAMPLE)
+                so_far = total(load(leaders.totals, (top + at) * LANES))
+                wanted[at] = contenders | lanes_above(odds, load(draws, 0) * so_far)
+            for at in range(rows):
+                lanes = wanted[at] & real_lanes(count)
+                if lanes:
+                    _list(lists, np.uint64(part), np.uint64(top + at), first, lanes, logits[at], bounds[at])
     store_partials(leaders, partials[part])
 
 

@@ -169,6 +169,13 @@ def maximum(builder: Builder, x: Value, y: Value) -> Value:
     return builder.select(builder.fcmp_ordered(">", y, x), y, x)
 
 
+@operation(FLOATS, FLOATS, types.int32)
+def first_lanes(builder: Builder, x: Value, count: Value) -> Value:
+    """The lanes from `count` become minus infinity."""
+    is_kept = builder.icmp_signed("<", _INTS(list(range(LANES))), spread(builder, count))
+    return builder.select(is_kept, x, _FLOATS(-np.inf))
+
+
 @operation(types.float32, FLOATS)
 def total(builder: Builder, x: Value) -> Value:
     name = f"llvm.vector.reduce.fadd.v{LANES}f32"
@@ -178,7 +185,8 @@ def total(builder: Builder, x: Value) -> Value:
 @operation(types.float32, FLOATS)
 def largest(builder: Builder, x: Value) -> Value:
     """Of lanes that are not NaN."""
-    return call(builder, f"llvm.vector.reduce.fmax.v{LANES}f32", F32, x)
+    numbers = builder.select(builder.fcmp_ordered(">", x, _FLOATS(-np.inf)), x, _FLOATS(-np.inf))
+    return call(builder, f"llvm.vector.reduce.fmax.v{LANES}f32", F32, numbers, fastmath=("nnan",))
 
 
 @operation(_INDEX, FLOATS, FLOATS)
