@@ -23,7 +23,8 @@ _LEAST_CYCLES_A_THREAD = 300_000
 
 def threads_for(cycles: float) -> int:
     """How many of torch's threads a job repays, given its rough cost on one core."""
-    return max(1, min(int(cycles // _LEAST_CYCLES_A_THREAD), torch.get_num_threads()))
+    repaid = int(cycles // _LEAST_CYCLES_A_THREAD)
+    return min(repaid, torch.get_num_threads()) if repaid else 1
 
 
 def even_spans(count: int, parts: int) -> list[slice]:

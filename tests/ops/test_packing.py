@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from prefer_fast import PreferError
-from prefer_fast.ops import PackedWeights, chunks, pack_weights
+from prefer_fast.ops import PackedWeights, chunks, masked_topk, pack_weights
 from tests.ops.support import DEVICE, FLOATS, random_mask, unit
 
 LAYOUTS = ["dense", "sparse"]
@@ -88,7 +88,7 @@ def test_cat_loses_nothing(first, second, dtype):
         ("values", None, "hold values"),
         ("values", lambda t: t.double(), "cannot be"),
         ("values", lambda t: t[0], "cannot be"),
-        ("values", lambda t: t[:, :0], "at least one class"),
+        ("values", lambda t: t[:, :0], "like the values"),
         ("values", lambda t: t.half(), "scales if"),
         ("scales", None, "scales if"),
         ("scales", lambda t: t[1:], "scales must be"),
@@ -102,3 +102,11 @@ def test_damaged_tensors_are_refused(name, damage, message):
         tensors[name] = damage(original)
     with pytest.raises(PreferError, match=message):
         PackedWeights.from_tensors(tensors, 64)
+
+
+def test_weights_without_a_class_are_neither_wrapped_nor_scored():
+    empty = packed().rows(slice(0, 0))
+    with pytest.raises(PreferError, match="at least one class"):
+        PackedWeights.from_tensors(empty.tensors(), 64)
+    with pytest.raises(PreferError, match="at least one class"):
+        masked_topk(unit(1, 64), empty)

@@ -58,7 +58,8 @@ def test_every_storage(screened, layout, stored, batch, channels, k):
     weights = pack_weights(matrix, random_mask(5001, channels, 0.3), dtype=stored, layout=layout)
     images = unit(batch, channels)
     assert_right(masked_topk(images, weights, k=k), exact_logits(images, weights), k)
-    assert screened()[0] == batch
+    is_quicker = layout == "dense" and (stored != torch.int8 or batch > 1)
+    assert screened()[0] == batch * is_quicker
     assert screened()[1] == 0 or channels == 3  # thousands nearly tie
 
 

@@ -134,7 +134,8 @@ def test_a_lone_class_is_its_own_centre(backend):
 def test_a_large_mean_does_not_swamp_a_small_spread(backend):
     text, domains = unit(2, 16), 1000 + unit(2, 30, 16) / 10
     errors = summarise(text, domains, Rule(), backend=backend).evidence
-    assert_close(errors, on_device(np.sqrt(exact_moments(text, domains)[2] / 30)), 1e-6)
+    tolerance = 1e-5 if backend == "torch" and errors.is_cuda else 1e-6  # CUDA's `var` is coarser
+    assert_close(errors, on_device(np.sqrt(exact_moments(text, domains)[2] / 30)), tolerance)
 
 
 @pytest.mark.parametrize(("keep", "count"), [(1, 1), (17, 17), (0.25, 25), (0.001, 1), (1.0, 100)])

@@ -41,11 +41,11 @@ def test_every_kind_of_case_is_checked_timed_and_written(tmp_path, capsys):
     assert ("No GPU" in capsys.readouterr().out) == (DEVICE == "cpu")
     written = json.loads((tmp_path / "throughput.json").read_text())
     assert written["machine"]["versions"]["torch"].startswith("2.")
-    assert len(written["results"]) == 16
+    assert len(written["results"]) == 20
     for record in written["results"]:
         assert {"prefer", "eager"} <= set(record["wall_seconds"])
         assert bool(record["graph_seconds"]) == (DEVICE == "cuda")
-    assert len(ElementTree.parse(tmp_path / "throughput.svg").findall("{*}rect")) == 16
+    assert len(ElementTree.parse(tmp_path / "throughput.svg").findall("{*}rect")) == 20
 
 
 @pytest.mark.parametrize(
@@ -139,11 +139,11 @@ def test_targets_are_judged_on_the_right_figures(case, met):
 @pytest.mark.parametrize(
     ("case", "met"),
     [
-        (Case("topk", 100_000, 1, storage="mixed"), [True, False, False]),
-        (Case("topk", 100_000, 16, storage="mixed"), [True, True]),
-        (Case("topk", 100_000, 64, storage="mixed"), [True]),
-        (Case("topk", 100_000, 256, storage="mixed"), [True, False]),
+        (Case("topk", 100_000, 1, storage="mixed"), [True]),
+        (Case("topk", 100_000, 16, storage="mixed"), [True, False]),
+        (Case("topk", 100_000, 16, storage="int8"), [True]),
         (Case("topk", 345, 16), [True]),
+        (Case("groups", 100_000, 16), [True]),
         (Case("stable", 1_000), [True]),
     ],
     ids=str,

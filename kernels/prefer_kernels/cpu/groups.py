@@ -16,7 +16,7 @@ from prefer_kernels.cpu.images import prepare
 from prefer_kernels.cpu.logits import write_logits
 from prefer_kernels.cpu.products import exact_cycles
 from prefer_kernels.cpu.ranking import BITS, Answer, absorb, empty_parts, no_leaders, store_partials
-from prefer_kernels.cpu.rows import FLOAT32, empty, scratch, stored, widen
+from prefer_kernels.cpu.rows import FLOAT32, address_of, empty, load_as, scratch, stored
 from prefer_kernels.cpu.simd import LANES, exp2, floats, largest, load, maximum, store, total
 from prefer_kernels.threads import across_cores, even_spans, threads_for
 from prefer_kernels.weights import Weights
@@ -47,26 +47,19 @@ def group_logits(
     most_rows = min(batch, max(1, _LOGITS_HELD // matrix.classes))
     held = empty((most_rows, matrix.classes), torch.float32)
 
-    for rows in even_spans(batch, -(-batch // most_rows)):
+    def reduce(rows: slice) -> None:
         images, centre_logits = prepare(embeddings, rows, matrix, centre)
-        by_blocks(
-            lambda own, spans, images=images: write_logits(images[own], matrix, spans, held[own]),
-            len(images),
-            matrix.classes,
-            threads,
-        )
-        gather = partial(
-            _gather.run,
-            held.numpy(),
-            centre_logits,
-            members,
-            starts,
-            scale,
-            bias,
-            sums[rows],
-            peaks[rows],
-        )
-        across_cores(lambda share, gather=gather: gather(*share), shares, threads)
+
+        def score(own: slice, spans: list[slice]) -> None:
+            write_logits(images[own], matrix, spans, held[own])
+
+        by_blocks(score, len(images), matrix.classes, threads)
+        inputs = held.numpy(), centre_logits, members, starts, scale, bias
+        gather = partial(_gather.run, *inputs, sums[rows], peaks[rows])
+        across_cores(lambda share: gather(*share), shares, threads)
+
+    for rows in even_spans(batch, -(-batch // most_rows)):
+        reduce(rows)
     return torch.from_numpy(sums), torch.from_numpy(peaks)
 
 
@@ -125,10 +118,10 @@ def rank_groups(sums: Tensor, peaks: Tensor, k: int, sigmoid: bool) -> list[Tens
 
 @Kernel
 def _rank(logits: Floats2, keys: Longs3, partials: Doubles3) -> None:
-    leaders, vector = no_leaders(keys[0], 1.0), scratch(1, LANES, np.float32)[0]
-    for row in range(len(logits)):
-        for first in range(0, logits.shape[1], LANES):
-            count = min(LANES, logits.shape[1] - first)
-            widen(np.int64(logits[row].ctypes.data), FLOAT32, first, count, vector)
-            absorb(leaders, row, load(vector, 0), 0.0, first, count)
+    leaders, (batch, groups) = no_leaders(keys[0], 1.0), logits.shape
+    for row in range(batch):
+        for first in range(0, groups, LANES):
+            count = min(LANES, groups - first)
+            vector = load_as(address_of(logits), FLOAT32, row * groups + first, count)
+            absorb(leaders, row, vector, 0.0, first, count)
     store_partials(leaders, partials[0])

@@ -10,6 +10,7 @@ from prefer_kernels.cpu.rows import (
     KINDS,
     Stored,
     address,
+    address_of,
     array_at,
     narrow,
     padded,
@@ -35,7 +36,7 @@ def _prepare(
     embeddings: int, kind: int, first: int, count: int, centre: int, weight_kind: int, channels: int
 ) -> tuple[np.ndarray, np.ndarray]:
     images = scratch(count + 1, padded(channels), np.float32)
-    centre_logits, spare = np.zeros(count, np.float32), images[count].ctypes.data
+    centre_logits, spare = np.zeros(count, np.float32), address_of(images[count])
     rounded_kind = FLOAT16 if weight_kind == INT8 else weight_kind
     for row in range(count):
         image = images[row]
@@ -43,8 +44,8 @@ def _prepare(
         if centre:
             _normalise(image)
             centre_logits[row] = wide_dot(array_at(centre, channels, np.float32), image)
-        narrow(image, channels, np.int64(spare), rounded_kind, 0)
-        widen(np.int64(spare), rounded_kind, 0, channels, image)
+        narrow(image, channels, spare, rounded_kind, 0)
+        widen(spare, rounded_kind, 0, channels, image)
     return images[:count], centre_logits
 
 

@@ -37,9 +37,9 @@ def write_logits(images: np.ndarray, weights: Stored, spans: list[slice], out: T
 def _write(
     images: Floats2, weights: Stored, out: int, kind: int, part: int, start: int, stop: int
 ) -> None:
-    rows, panel, logits = room_for_logits(images, weights)
+    room = room_for_logits(images, weights)
     for first in range(start, stop, LANES):
         count = min(LANES, stop - first)
-        panel_logits(images, weights, first, count, rows, panel, logits)
+        panel_logits(images, weights, first, count, room)
         for row in range(len(images)):
-            narrow(logits[row], count, out, kind, row * weights.classes + first)
+            narrow(room.logits[row], count, out, kind, row * weights.classes + first)

@@ -6,20 +6,22 @@ is stored. Either way, equal classes get equal logits.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba.extending import register_jitable
 
 from prefer_kernels.cpu.compiling import helper
 from prefer_kernels.cpu.rows import (
+    FLOAT32,
     Stored,
+    address_of,
     class_address,
+    class_dot,
     dot,
+    load_as,
     prefetch_class,
-    scale_of,
     scratch,
-    sparse_dot,
     widen_class,
 )
 from prefer_kernels.cpu.simd import (
@@ -27,12 +29,16 @@ from prefer_kernels.cpu.simd import (
     F32,
     I32,
     LANES,
+    SPARSE_IMAGES,
     WIDTH,
     dot_bytes,
+    load,
     multiply_add,
+    store,
     tile_product,
     transpose,
 )
+from prefer_kernels.cpu.sparse import SparseRoom, sparse_logits, sparse_room
 
 TILE_ROWS = 6
 # Rough costs in cycles, for each class and 512 channels.
@@ -40,7 +46,7 @@ _DOT_CYCLES, _LAYOUT_CYCLES, _PRODUCT_CYCLES = 40, 100, 256 // WIDTH
 
 
 def _panel_product(element: Any, step: Callable[..., Any]) -> Callable[..., None]:
-    tall, pair, single = (tile_product(element, step, height) for height in (TILE_ROWS, 2, 1))
+    tall, half, pair, single = (tile_product(element, step, rows) for rows in (TILE_ROWS, 4, 2, 1))
 
     @helper
     def product(rows: np.ndarray, panel: np.ndarray, out: np.ndarray, ahead: int, end: int) -> int:
@@ -50,11 +56,14 @@ def _panel_product(element: Any, step: Callable[..., Any]) -> Callable[..., None
         """
         (count, stride), depth, row = rows.shape, len(panel), 0
         while row < count:
-            start = ahead if ahead < end else np.int64(panel.ctypes.data)
+            start = ahead if ahead < end else address_of(panel)
             arguments = rows, row * stride, stride, panel, depth, out, row * LANES, start
             if count - row >= TILE_ROWS:
                 tall(*arguments)
                 row += TILE_ROWS
+            elif count - row >= 4:
+                half(*arguments)
+                row += 4
             elif count - row >= 2:
                 pair(*arguments)
                 row += 2
@@ -74,18 +83,32 @@ byte_product = _panel_product(I32, dot_bytes)
 
 def exact_cycles(batch: int, weights: Stored) -> float:
     """About what `panel_logits` costs one core, for all classes."""
+    if weights.slots:
+        return weights.classes * (2 * weights.slots + 30) * -(-batch // SPARSE_IMAGES)
     each = _DOT_CYCLES + min(batch * _DOT_CYCLES, _LAYOUT_CYCLES + batch * _PRODUCT_CYCLES)
     return each * weights.classes * max(weights.channels, 128) / 512
 
 
+class Room(NamedTuple):
+    """What `panel_logits` works in, for n images."""
+
+    rows: np.ndarray  # float32 [WIDTH, padded F]
+    panel: np.ndarray  # float32 [padded F, LANES], or empty where it would not repay itself
+    sparse: SparseRoom
+    logits: np.ndarray  # float32 [n or more, LANES]
+
+
 @register_jitable
-def room_for_logits(images: np.ndarray, weights: Stored) -> tuple[np.ndarray, ...]:
-    """The last arguments of `panel_logits`. The panel is empty where it would not repay itself."""
+def room_for_logits(images: np.ndarray, weights: Stored) -> Room:
     (batch, width), classes = images.shape, min(weights.classes, LANES)
     by_panel = classes * _LAYOUT_CYCLES + LANES * batch * _PRODUCT_CYCLES
-    depth = width if by_panel < classes * batch * _DOT_CYCLES else 0
-    rows = scratch(WIDTH if depth else 1, width, np.float32)
-    return rows, scratch(depth, LANES, np.float32), scratch(batch, LANES, np.float32)
+    depth = width if by_panel < classes * batch * _DOT_CYCLES and not weights.slots else 0
+    return Room(
+        scratch(WIDTH if depth else 1, width, np.float32),
+        scratch(depth, LANES, np.float32),
+        sparse_room(images, weights),
+        scratch(batch + SPARSE_IMAGES, LANES, np.float32),
+    )
 
 
 @helper
@@ -106,39 +129,25 @@ def lay_out(weights: Stored, first: int, count: int, rows: np.ndarray, panel: np
 
 
 @helper
-def class_logits(
-    weights: Stored, own: int, images: np.ndarray, row: np.ndarray, logits: np.ndarray, lane: int
-) -> None:
-    """Put one class's logits for `images` [n, padded F] in a lane of `logits` [n, LANES]."""
-    scale = scale_of(weights, own)
-    if weights.slots and not weights.mask and len(images) == 1:
-        logits[0, lane] = sparse_dot(weights, own, images[0]) * scale
-        return
-    widen_class(weights, own, row)
-    for image in range(len(images)):
-        logits[image, lane] = dot(row, images[image]) * scale
-
-
-@helper
-def panel_logits(
-    images: np.ndarray,
-    weights: Stored,
-    first: int,
-    count: int,
-    rows: np.ndarray,
-    panel: np.ndarray,
-    logits: np.ndarray,
-) -> None:
-    """Put the logits of `count` classes in `logits` [n, LANES], by way of `panel` unless empty."""
-    if len(panel) == 0:
+def panel_logits(images: np.ndarray, weights: Stored, first: int, count: int, room: Room) -> None:
+    """Put the logits of `count` classes from `first` in `room.logits`."""
+    rows, panel, sparse, logits = room
+    if weights.slots:
+        sparse_logits(weights, first, count, sparse, logits)
+    elif len(panel):
+        lay_out(weights, first, count, rows, panel)
+        ahead = class_address(weights, first + LANES)
+        float_product(images, panel, logits, ahead, class_address(weights, first + 2 * LANES))
+    else:
         for lane in range(count):
             prefetch_class(weights, first + lane + 8)
-            class_logits(weights, first + lane, images, rows[0], logits, lane)
-        return
-    lay_out(weights, first, count, rows, panel)
-    ahead, end = class_address(weights, first + LANES), class_address(weights, first + 2 * LANES)
-    float_product(images, panel, logits, ahead, 0 if weights.slots else end)
+            if len(images) == 1 and not weights.mask:
+                logits[0, lane] = class_dot(weights, first + lane, images[0])
+                continue
+            widen_class(weights, first + lane, rows[0])
+            for image in range(len(images)):
+                logits[image, lane] = dot(rows[0], images[image])
     if weights.scales:
+        scales = load_as(weights.scales, FLOAT32, first, count)
         for image in range(len(images)):
-            for lane in range(count):
-                logits[image, lane] *= scale_of(weights, first + lane)
+            store(logits, image * LANES, load(logits, image * LANES) * scales)

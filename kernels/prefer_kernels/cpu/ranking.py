@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import register_jitable
 from torch import Tensor
 
@@ -25,7 +24,18 @@ from prefer_kernels.cpu.compiling import (
     inlined,
 )
 from prefer_kernels.cpu.rows import float_bits, from_bits, scratch
-from prefer_kernels.cpu.simd import LANES, exp2, first_lanes, floats, lanes_above, largest, load, store, total
+from prefer_kernels.cpu.simd import (
+    LANES,
+    exp2,
+    first_lanes,
+    floats,
+    lanes_above,
+    largest,
+    load,
+    lowest_set_bit,
+    store,
+    total,
+)
 
 NO_KEY = -(2**63)  # below every real key
 _INT32_MAX = 2**31 - 1
@@ -112,7 +122,7 @@ def absorb(
         lanes = lanes_above(logits - bounds, floors[row]) & contenders
         store(spare, 0, logits - bounds)
         while lanes:
-            lane, lanes = trailing_zeros(lanes), lanes & (lanes - 1)
+            lane, lanes = lowest_set_bit(lanes), lanes & (lanes - 1)
             offer(keys[row], make_key(spare[0, lane], first + lane))
         floors[row] = key_logit(keys[row, 0])
         if lanes_above(logits, peaks[row]):

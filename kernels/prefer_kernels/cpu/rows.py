@@ -3,12 +3,14 @@
 A tensor's type is an argument and not part of a kernel, so one compiled kernel serves them all.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, overload
 from numba.np.arrayobj import populate_array
 from torch import Tensor
@@ -17,9 +19,12 @@ from prefer_kernels.cpu.compiling import helper, inlined, summing
 from prefer_kernels.cpu.simd import (
     CACHE_LINE,
     F32,
+    FLOATS,
+    I8,
     I16,
     I32,
     I64,
+    INTS,
     LANES,
     Builder,
     Value,
@@ -27,7 +32,10 @@ from prefer_kernels.cpu.simd import (
     load,
     operation,
     prefetch,
+    read,
+    store,
     total,
+    write,
 )
 from prefer_kernels.weights import Weights
 
@@ -69,16 +77,12 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 float_bits = operation(types.int32, types.float32)(lambda b, x: b.bitcast(x, I32))
 from_bits = operation(types.float32, types.int32)(lambda b, x: b.bitcast(x, F32))
-_from_half = operation(types.float32, types.uint16)(
-    lambda b, x: b.fpext(b.bitcast(x, ir.HalfType()), F32)
-)
 _to_half = operation(types.uint16, types.float32)(
     lambda b, x: b.bitcast(b.fptrunc(x, ir.HalfType()), I16)
 )
 
 
-@intrinsic
-def array_at(_: object, start: Any, count: Any, dtype: Any) -> Any:
+def _array_at(_: object, start: Any, count: Any, dtype: Any) -> Any:
     """`count` numbers at an address. Numba's `carray` cannot be used in a `helper`."""
     kind = types.Array(dtype.dtype, 1, "C")
 
@@ -89,6 +93,14 @@ def array_at(_: object, start: Any, count: Any, dtype: Any) -> Any:
         return array._getvalue()
 
     return kind(types.int64, types.int64, dtype), generate
+
+
+array_at: Any = intrinsic(_array_at)
+
+
+@inlined
+def address_of(array: np.ndarray) -> int:
+    return int(np.int64(array.ctypes.data))
 
 
 @inlined
@@ -117,26 +129,51 @@ def item_size(kind: int) -> int:
     return 4 if kind == FLOAT32 else 1 if kind == INT8 else 2
 
 
+def _loading(element: ir.Type, convert: Callable[[Builder, Value], Value], result: Any) -> Any:
+    """An operation that reads up to LANES numbers at an address, and fills up with zeros."""
+    vector = ir.VectorType(element, LANES)
+    size = 4 if element == F32 else element.width // 8
+
+    def emit(builder: Builder, start: Value, count: Value) -> Value:
+        source = builder.inttoptr(start, I8.as_pointer())
+        spare = builder.bitcast(cgutils.alloca_once(builder, vector), I8.as_pointer())
+        is_short = builder.icmp_signed("<", count, I64(LANES))
+        with builder.if_then(is_short, likely=False):
+            write(builder, spare, I64(0), vector(None))
+            cgutils.raw_memcpy(builder, spare, source, count, size)
+        numbers = read(builder, builder.select(is_short, spare, source), I64(0), vector)
+        return convert(builder, numbers)
+
+    return operation(result, types.int64, types.int64)(emit)
+
+
+_HALVES, _SINGLES, _WORDS = (ir.VectorType(kind, LANES) for kind in (ir.HalfType(), F32, I32))
+_load_float32 = _loading(F32, lambda b, x: x, FLOATS)
+_load_float16 = _loading(I16, lambda b, x: b.fpext(b.bitcast(x, _HALVES), _SINGLES), FLOATS)
+_load_bfloat16 = _loading(
+    I16, lambda b, x: b.bitcast(b.shl(b.zext(x, _WORDS), _WORDS(16)), _SINGLES), FLOATS
+)
+_load_int8 = _loading(I8, lambda b, x: b.sitofp(x, _SINGLES), FLOATS)
+load_indices = _loading(I16, lambda b, x: b.zext(x, _WORDS), INTS)
+
+
+@inlined
+def load_as(start: int, kind: int, offset: int, count: int) -> Any:
+    """A vector of up to `count` numbers, from the `offset`-th at an address, and then zeros."""
+    if kind == FLOAT16:
+        return _load_float16(start + 2 * offset, count)
+    if kind == FLOAT32:
+        return _load_float32(start + 4 * offset, count)
+    if kind == INT8:
+        return _load_int8(start + offset, count)
+    return _load_bfloat16(start + 2 * offset, count)
+
+
 @helper
 def widen(start: int, kind: int, offset: int, count: int, row: np.ndarray) -> None:
-    """Copy `count` numbers, from the `offset`-th at an address, into float32 `row`."""
-    start += offset * item_size(kind)
-    if kind == FLOAT32:
-        singles = array_at(start, count, np.float32)
-        for at in range(count):
-            row[at] = singles[at]
-    elif kind == FLOAT16:
-        halves = array_at(start, count, np.uint16)
-        for at in range(count):
-            row[at] = _from_half(halves[at])
-    elif kind == BFLOAT16:
-        halves = array_at(start, count, np.uint16)
-        for at in range(count):
-            row[at] = from_bits(halves[at] << 16)
-    else:
-        levels = array_at(start, count, np.int8)
-        for at in range(count):
-            row[at] = levels[at]
+    """Copy `count` numbers, from the `offset`-th at an address, into a padded float32 `row`."""
+    for at in range(0, count, LANES):
+        store(row, at, load_as(start, kind, offset + at, count - at))
 
 
 @helper
@@ -175,23 +212,6 @@ def wide_dot(first: np.ndarray, second: np.ndarray) -> float:
 
 
 @inlined
-def channel_of(weights: Stored, place: int) -> int:
-    """The channel of the `place`-th sparse value. A caller may have overwritten it with any."""
-    indices = array_at(weights.indices + 2 * place, 1, np.uint16)
-    return min(np.int64(indices[0]), weights.channels - 1)
-
-
-@inlined
-def _value_at(weights: Stored, place: int) -> np.float32:
-    if weights.kind == INT8:
-        return np.float32(array_at(weights.values + place, 1, np.int8)[0])
-    if weights.kind == FLOAT32:
-        return array_at(weights.values + 4 * place, 1, np.float32)[0]
-    half = array_at(weights.values + 2 * place, 1, np.uint16)[0]
-    return _from_half(half) if weights.kind == FLOAT16 else from_bits(half << 16)
-
-
-@inlined
 def scale_of(weights: Stored, own: int) -> np.float32:
     if weights.scales:
         return array_at(weights.scales + 4 * own, 1, np.float32)[0]
@@ -206,23 +226,15 @@ def class_address(weights: Stored, own: int) -> int:
 
 @inlined
 def prefetch_class(weights: Stored, own: int) -> None:
-    if not weights.slots:
-        for at in range(class_address(weights, own), class_address(weights, own + 1), CACHE_LINE):
-            prefetch(at)
+    for at in range(class_address(weights, own), class_address(weights, own + 1), CACHE_LINE):
+        prefetch(at)
 
 
 @helper
 def widen_class(weights: Stored, own: int, row: np.ndarray) -> None:
-    """Copy a class's values into a padded `row`, with its mask but without its scale."""
+    """Copy a dense class's values into a padded `row`, with its mask but without its scale."""
     channels = weights.channels
-    if weights.slots:
-        for channel in range(channels):
-            row[channel] = 0
-        for slot in range(weights.slots):
-            place = slot * weights.classes + own
-            row[channel_of(weights, place)] += _value_at(weights, place)
-    else:
-        widen(weights.values, weights.kind, own * channels, channels, row)
+    widen(weights.values, weights.kind, own * channels, channels, row)
     if weights.mask:
         kept = array_at(weights.mask + own * channels, channels, np.uint8)
         for channel in range(channels):
@@ -230,10 +242,9 @@ def widen_class(weights: Stored, own: int, row: np.ndarray) -> None:
 
 
 @helper
-def sparse_dot(weights: Stored, own: int, image: np.ndarray) -> np.float32:
-    """`dot` of an image and a sparse class that has no mask, without widening the class."""
-    logit = np.float32(0)
-    for slot in range(weights.slots):
-        place = slot * weights.classes + own
-        logit += _value_at(weights, place) * image[channel_of(weights, place)]
-    return logit
+def class_dot(weights: Stored, own: int, image: np.ndarray) -> np.float32:
+    """`dot` of an image and a dense class that has no mask, straight from where it is stored."""
+    start, channels, sums = class_address(weights, own), weights.channels, floats(0)
+    for at in range(0, channels, LANES):
+        sums = sums + load_as(start, weights.kind, at, channels - at) * load(image, at)
+    return total(sums)

@@ -2,7 +2,7 @@
 
 A panel is int32 [padded F / 4, LANES]: each number holds four channels of one class, plus 128. Its
 terms are float32 [3, LANES]: each class's step, its length after rounding, and a bound on the
-length of what rounding changed. Panels are made as they are needed, or kept for dense floats.
+length of what rounding changed. Panels are made as they are needed, or kept for floats.
 """
 
 from functools import partial
@@ -14,24 +14,21 @@ from numba.extending import register_jitable
 from prefer_kernels.cpu.compiling import Floats1, Floats3, Ints3, Kernel, helper
 from prefer_kernels.cpu.products import into_columns, lay_out
 from prefer_kernels.cpu.rows import (
+    FLOAT32,
     INT8,
     Stored,
+    address_of,
     array_at,
     class_address,
-    float_bits,
-    item_size,
+    load_as,
     padded,
     prefetch_class,
-    scale_of,
     scratch,
     wide_dot,
-    widen,
     widen_class,
 )
 from prefer_kernels.cpu.simd import (
-    CACHE_LINE,
     LANES,
-    ROUNDER,
     WIDTH,
     absolute,
     add_ints,
@@ -40,7 +37,6 @@ from prefer_kernels.cpu.simd import (
     load,
     maximum,
     nearest,
-    prefetch,
     root,
     store,
     store_ints,
@@ -51,8 +47,8 @@ from prefer_kernels.weights import ScreenCache
 
 LEAST_CLASSES = 4096
 LEAST_CLASSES_FOR_EACH_K = 512
-# Rounding dense floats for one call repays itself from this many images.
-_LEAST_BATCH_UNKEPT = 32
+# Making the panels for one call repays itself from this many images.
+_LEAST_BATCH_INT8, _LEAST_BATCH_UNKEPT = 2, 32
 _CENTRE_SAMPLE = 256
 # Room for float32's own rounding in a logit, as a share of the two lengths.
 _FLOAT_ERROR = 2e-5
@@ -60,7 +56,7 @@ STEPS, LENGTHS, ERRORS = range(3)
 
 
 class Screen(NamedTuple):
-    # Dense floats are rounded less this, since what classes share would only add to the error.
+    # Floats are rounded less this, since what classes share would only add to the error.
     centre: Floats1  # [padded F]
     panels: Ints3  # one for each LANES classes, or none
     terms: Floats3
@@ -68,12 +64,12 @@ class Screen(NamedTuple):
 
 def screen_for(weights: Stored, cache: ScreenCache, batch: int, k: int) -> Screen | None:
     """None where it is faster to score every class."""
-    if weights.mask or weights.classes < max(LEAST_CLASSES, LEAST_CLASSES_FOR_EACH_K * k):
+    is_small = weights.classes < max(LEAST_CLASSES, LEAST_CLASSES_FOR_EACH_K * k)
+    if is_small or weights.mask or weights.slots:
         return None
-    if weights.slots or weights.kind == INT8:
-        return _without_panels(np.zeros(padded.py_func(weights.channels), np.float32))
-    if not cache.keeps:
-        return _without_panels(_centre.run(weights)) if batch >= _LEAST_BATCH_UNKEPT else None
+    if weights.kind == INT8 or not cache.keeps:
+        least = _LEAST_BATCH_INT8 if weights.kind == INT8 else _LEAST_BATCH_UNKEPT
+        return _without_panels(_centre.run(weights)) if batch >= least else None
     if cache.screen is None:
         cache.screen = _whole_screen(weights)
     return cache.screen
@@ -94,9 +90,9 @@ def _whole_screen(weights: Stored) -> Screen:
 
 @Kernel
 def _centre(weights: Stored) -> np.ndarray:
-    """The mean of a sample of the classes."""
+    """The mean of a sample of the classes. int8 ones are not rounded again, so theirs is zero."""
     centre, row = scratch(2, padded(weights.channels), np.float32)
-    for at in range(_CENTRE_SAMPLE):
+    for at in range(0 if weights.kind == INT8 else _CENTRE_SAMPLE):
         widen_class(weights, at * weights.classes // _CENTRE_SAMPLE, row)
         for channel in range(len(row)):
             centre[channel] += row[channel] * np.float32(1 / _CENTRE_SAMPLE)
@@ -117,7 +113,7 @@ def _fill(weights: Stored, screen: Screen, start: int, stop: int) -> None:
 def room_for_rounding(weights: Stored, kept: bool) -> tuple[np.ndarray, np.ndarray]:
     """What `round_panel` works in, which is nothing where the panels are `kept`."""
     width = 0 if kept else padded(weights.channels)
-    depth = weights.slots if weights.slots else 0 if weights.kind == INT8 else width
+    depth = 0 if weights.kind == INT8 else width
     return scratch(WIDTH, width, np.float32), scratch(depth, LANES, np.float32)
 
 
@@ -132,18 +128,10 @@ def round_panel(
     terms: np.ndarray,
 ) -> None:
     """Fill `panel` and `terms` with `count` classes from `first`. Other lanes may hold anything."""
-    if weights.slots:
-        _round_sparse(weights, first, count, centre, room, panel, terms)
-    elif weights.kind == INT8:
+    if weights.kind == INT8:
         _copy_int8(weights, first, count, room[0], panel, terms)
     else:
         _round_floats(weights, first, count, centre, room, panel, terms)
-    if weights.scales:
-        for lane in range(count):
-            scale = scale_of(weights, first + lane)
-            terms[STEPS, lane] *= scale
-            terms[LENGTHS, lane] *= abs(scale)
-            terms[ERRORS, lane] *= abs(scale)
 
 
 @helper
@@ -194,7 +182,7 @@ def _copy_int8(
         for lane in range(column, min(column + WIDTH, count)):
             prefetch_class(weights, first + lane + WIDTH)
             levels = array_at(class_address(weights, first + lane), weights.channels, np.int8)
-            octets = array_at(np.int64(rows[lane - column].ctypes.data), len(levels), np.int8)
+            octets = array_at(address_of(rows[lane - column]), len(levels), np.int8)
             squares = np.int32(0)
             for channel in range(len(levels)):
                 level = levels[channel]
@@ -202,58 +190,8 @@ def _copy_int8(
                 squares = np.int32(squares + level * level)
             terms[LENGTHS, lane] = squares
         into_columns(rows, panel, column)
-    lengths = root(load(terms, LENGTHS * LANES))
-    store(terms, STEPS * LANES, 1)
+    scales = load_as(weights.scales, FLOAT32, first, count)
+    lengths = root(load(terms, LENGTHS * LANES)) * absolute(scales)
+    store(terms, STEPS * LANES, scales)
     store(terms, LENGTHS * LANES, lengths)
     store(terms, ERRORS * LANES, lengths * _FLOAT_ERROR)
-
-
-@helper
-def _round_sparse(
-    weights: Stored,
-    first: int,
-    count: int,
-    zeros: np.ndarray,
-    room: tuple[np.ndarray, np.ndarray],
-    panel: np.ndarray,
-    terms: np.ndarray,
-) -> None:
-    rows, columns = room
-    slots, classes, size = weights.slots, weights.classes, item_size(weights.kind)
-    for slot in range(slots):
-        # Each slot is a stream of its own, and there are too many for the processor to follow.
-        ahead = slot * classes + first + 2 * LANES
-        for at in range(0, LANES * size, CACHE_LINE):
-            prefetch(weights.values + ahead * size + at)
-        for at in range(0, LANES * 2, CACHE_LINE):
-            prefetch(weights.indices + ahead * 2 + at)
-        widen(weights.values, weights.kind, slot * classes + first, count, columns[slot])
-    _round_columns(columns, zeros[:slots], terms)
-
-    # Each level becomes an entry: the place of its byte in the panel, times 256, plus that byte.
-    entries = array_at(np.int64(columns.ctypes.data), slots * LANES, np.uint32)
-    highest, errors = rows[0], terms[ERRORS]
-    store(highest, 0, -1)
-    for slot in range(slots):
-        indices = array_at(weights.indices + 2 * (slot * classes + first), count, np.uint16)
-        levels = columns[slot]
-        own = array_at(np.int64(levels.ctypes.data), count, np.uint32)
-        for lane in range(count):
-            channel, level = (
-                min(np.int32(indices[lane]), np.int32(weights.channels - 1)),
-                levels[lane],
-            )
-            # Channels out of order might repeat, and one byte cannot hold their sum.
-            repeats = (np.float32(channel) <= highest[lane]) & (level != 0)
-            errors[lane] = np.float32(np.inf) if repeats else errors[lane]
-            highest[lane] = max(highest[lane], np.float32(channel))
-            place = (channel >> 2) * (4 * LANES) + 4 * lane + (channel & 3)
-            own[lane] = place << 8 | float_bits(level + np.float32(ROUNDER + 128)) & 255
-    for at in range(len(panel)):
-        store_ints(panel, at * LANES, 0x80808080)
-    octets = array_at(np.int64(panel.ctypes.data), 4 * panel.size, np.uint8)
-    # Backwards, so that the spare slots, which point at channel 0, never overwrite it.
-    for slot in range(slots - 1, -1, -1):
-        own = entries[slot * LANES :]
-        for lane in range(count):
-            octets[np.uint64(own[lane] >> 8)] = own[lane]

@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import register_jitable
 
 from prefer_kernels.cpu.blocks import each_span
@@ -24,7 +23,7 @@ from prefer_kernels.cpu.compiling import (
     helper,
     inlined,
 )
-from prefer_kernels.cpu.products import TILE_ROWS, byte_product, class_logits
+from prefer_kernels.cpu.products import TILE_ROWS, byte_product
 from prefer_kernels.cpu.ranking import (
     NO_KEY,
     absorb,
@@ -39,10 +38,13 @@ from prefer_kernels.cpu.ranking import (
 )
 from prefer_kernels.cpu.rows import (
     Stored,
+    address_of,
     array_at,
     class_address,
+    class_dot,
     dot,
     prefetch_class,
+    scale_of,
     scratch,
     wide_dot,
 )
@@ -57,6 +59,7 @@ from prefer_kernels.cpu.simd import (
     largest,
     load,
     load_ints,
+    lowest_set_bit,
     maximum,
     nearest,
     store,
@@ -170,7 +173,7 @@ def _largest_at(sizes: np.ndarray) -> int:
     for at in range(0, len(sizes), LANES):
         equal = ~lanes_above(peak, load(sizes, at)) & real_lanes(LANES)
         if equal:
-            return at + trailing_zeros(equal)
+            return at + lowest_set_bit(equal)
     return 0
 
 
@@ -206,7 +209,7 @@ def _round_image(
         summed += level
         rounded.extra_quads[row, extra] = (level & 255) << 8 * (channel & 3)
         channels[extra] = channel >> 2
-    signed = array_at(np.int64(rounded.quads[row].ctypes.data), len(image), np.int8)
+    signed = array_at(address_of(rounded.quads[row]), len(image), np.int8)
     for channel in range(len(image)):
         signed[channel] = level = np.int32(levels[channel])
         summed += level
@@ -230,11 +233,17 @@ def _estimate(
 
 @inlined
 def _list(
-    lists: Shortlists, part: int, row: int, first: int, lanes: int, logits: np.ndarray, bounds: np.ndarray
+    lists: Shortlists,
+    part: int,
+    row: int,
+    first: int,
+    lanes: int,
+    logits: np.ndarray,
+    bounds: np.ndarray,
 ) -> None:
     at = np.uint32(lists.counts[part, row])
     while lanes and at < lists.classes.shape[2]:
-        lane, lanes = trailing_zeros(lanes), lanes & (lanes - 1)
+        lane, lanes = lowest_set_bit(lanes), lanes & (lanes - 1)
         lists.classes[part, row, at] = first + lane
         lists.estimates[part, row, at], lists.bounds[part, row, at] = logits[lane], bounds[lane]
         at = np.uint32(at + 1)
@@ -267,12 +276,12 @@ def _scan(
         count = min(LANES, stop - first)
         if kept:
             panel, terms = screen.panels[first // LANES], screen.terms[first // LANES]
-            ahead = np.int64(panel.ctypes.data) + 4 * panel.size
+            ahead = address_of(panel) + 4 * panel.size
             end = ahead + 4 * panel.size
         else:
             round_panel(weights, first, count, screen.centre, room, panel, terms)
             ahead = class_address(weights, first + LANES)
-            end = 0 if weights.slots else class_address(weights, first + 2 * LANES)
+            end = class_address(weights, first + 2 * LANES)
         for lane in range(LANES):
             draws[lane] = _draw(first + lane)
         for top in range(0, batch, _TILE):
@@ -294,7 +303,15 @@ def _scan(
             for at in range(rows):
                 lanes = wanted[at] & real_lanes(count)
                 if lanes:
-                    _list(lists, np.uint64(part), np.uint64(top + at), first, lanes, logits[at], bounds[at])
+                    _list(
+                        lists,
+                        np.uint64(part),
+                        np.uint64(top + at),
+                        first,
+                        lanes,
+                        logits[at],
+                        bounds[at],
+                    )
     store_partials(leaders, partials[part])
 
 
@@ -316,7 +333,6 @@ def _rescore(
         np.empty(parts * capacity, np.int32),
         np.empty((2, parts * capacity), np.float32),
     )
-    widened, exact = scratch(1, images.shape[1], np.float32)[0], scratch(1, LANES, np.float32)
     effort = _effort(scale, weights.channels)
     for row in range(start, stop):
         merge(keys, partials, row, scale)
@@ -339,13 +355,14 @@ def _rescore(
                     count += 1
             keys[part, row].fill(NO_KEY)
 
-        peak += wide_dot(screen.centre, images[row])
+        image, heap = images[row], keys[0, row]
+        peak += wide_dot(screen.centre, image)
         found, rest, sampled, corrected = 0.0, estimated, 1e-300, 1e-300
         for at in range(0 if overflowed else count):
             prefetch_class(weights, classes[min(at + 4, count - 1)])
-            class_logits(weights, classes[at], images[row : row + 1], widened, exact, 0)
-            offer(keys[0, row], make_key(exact[0, 0], classes[at]))
-            term, estimate = np.exp(np.float32((exact[0, 0] - peak) * scale)), numbers[0, at]
+            logit = class_dot(weights, classes[at], image) * scale_of(weights, classes[at])
+            offer(heap, make_key(logit, classes[at]))
+            term, estimate = np.exp(np.float32((logit - peak) * scale)), numbers[0, at]
             # A class that was drawn with a chance p stands for 1 / p - 1 others like it.
             others = 1 / numbers[1, at] - 1
             found, rest = found + term, rest - estimate

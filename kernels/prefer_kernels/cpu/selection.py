@@ -4,20 +4,22 @@
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from prefer_kernels.cpu.compiling import Flags2, Floats1, Floats2, Kernel, Longs1, helper
+from prefer_kernels.cpu.compiling import Flags2, Floats1, Floats2, Kernel, Longs1, helper, inlined
 from prefer_kernels.cpu.ranking import BITS
 from prefer_kernels.cpu.rows import (
     FLOAT32,
     KINDS,
+    address_of,
     dot,
     empty,
     item_size,
+    load_as,
     narrow,
     padded,
     scratch,
@@ -29,7 +31,6 @@ from prefer_kernels.cpu.simd import (
     LANES,
     exp2,
     floats,
-    load,
     maximum,
     prefetch,
     root,
@@ -87,10 +88,9 @@ def _summarise(
         classes,
         domains.numel() // 2,
     )
-    mean = (sum(summed for summed, _ in parts) / classes).astype(np.float32)
-    return torch.from_numpy(mean), torch.from_numpy(
-        np.array(not all(finite for _, finite in parts))
-    )
+    sums, finite = zip(*parts, strict=True)
+    mean = (np.sum(sums, 0) / classes).astype(np.float32)
+    return torch.from_numpy(mean), torch.from_numpy(np.array(not all(finite)))
 
 
 def _floats(like: Tensor, wanted: bool = True) -> np.ndarray:
@@ -139,32 +139,24 @@ def _moments(
 ) -> tuple[np.ndarray, bool]:
     """Returns the sum [F] of these classes' ensembles, and whether all their inputs were finite."""
     channels, count = domains.channels, domains.count
-    room, summed = scratch(5, padded(channels), np.float32), np.zeros(channels)
-    own, origin, row, sums, squares = room[0], room[1], room[2], room[3], room[4]
-    sizes = floats(0)
+    sums, findings = scratch(2, padded(channels), np.float32)
+    summed, sizes = np.zeros(channels), floats(0)
     for at in range(start, stop):
-        widen(text.address, text.kind, at * channels, channels, own)
-        _sum_domains(domains, at, origin, row, sums, squares)
-        for first in range(0, len(own), LANES):
-            offsets = load(sums, first)
-            variances = maximum(load(squares, first) - offsets * offsets / count, 0) / max(
-                count - 1, 1
-            )
-            totals = load(origin, first) * count + offsets
-            # Zero times infinity is NaN.
-            sizes = sizes + (load(own, first) + totals + load(squares, first)) * 0
+        for first in range(0, channels, LANES):
+            own = load_as(text.address, text.kind, at * channels + first, channels - first)
+            totals, squares = _sum_domains(domains, at, first)
+            sizes = sizes + (own + totals + squares) * 0  # zero times infinity is NaN
+            variances = maximum(squares, 0) * (1 / max(count - 1, 1))
             if making == _ENSEMBLE:
-                store(sums, first, totals + load(own, first))
-                store(squares, first, root(variances / count))
+                store(sums, first, totals + own)
+                store(findings, first, root(variances * (1 / count)))
+            elif making == _SIMILARITY:
+                store(findings, first, own * totals)
             else:
-                merit = floats(1) if making == _VARIANCE else load(own, first) * totals
-                store(
-                    squares,
-                    first,
-                    merit if making == _SIMILARITY else merit * exp2(variances * -BITS),
-                )
+                merit = floats(1) if making == _VARIANCE else own * totals
+                store(findings, first, merit * exp2(variances * -BITS))
         if len(evidence):
-            narrow(squares, channels, np.int64(evidence.ctypes.data), FLOAT32, at * channels)
+            narrow(findings, channels, address_of(evidence), FLOAT32, at * channels)
         if making == _ENSEMBLE:
             unit, length = ensembles[at], max(np.sqrt(dot(sums, sums)), np.float32(1e-12))
             for channel in range(channels):
@@ -173,31 +165,21 @@ def _moments(
     return summed, total(sizes) == 0
 
 
-@helper
-def _sum_domains(
-    domains: Domains,
-    own: int,
-    origin: np.ndarray,
-    row: np.ndarray,
-    sums: np.ndarray,
-    squares: np.ndarray,
-) -> None:
-    """Offsets from the first domain, `origin`, keep a small spread beside a large mean."""
+@inlined
+def _sum_domains(domains: Domains, own: int, first: int) -> tuple[Any, Any]:
+    """A class's sums over domains, and its squared deviations, for LANES channels from `first`."""
     address, kind, count, channels, class_stride, domain_stride = domains
-    widen(address, kind, own * class_stride, channels, origin)
-    for at in range(0, len(row), LANES):
-        store(sums, at, 0)
-        store(squares, at, 0)
-    for domain in range(1, count):
-        widen(address, kind, own * class_stride + domain * domain_stride, channels, row)
-        later, next_class = (domain + 2) % count, own + (domain + 2) // count
-        ahead = address + (next_class * class_stride + later * domain_stride) * item_size(kind)
-        for at in range(0, channels * item_size(kind), CACHE_LINE):
-            prefetch(ahead + at)
-        for at in range(0, len(row), LANES):
-            offsets = load(row, at) - load(origin, at)
-            store(sums, at, load(sums, at) + offsets)
-            store(squares, at, load(squares, at) + offsets * offsets)
+    start, size = own * class_stride + first, item_size(kind)
+    # Offsets from the first domain keep a small spread beside a large mean.
+    origin, sums, squares = load_as(address, kind, start, channels - first), floats(0), floats(0)
+    # The next class is fetched in the order of its memory, if it has the usual strides.
+    ahead = address + ((own + 1) * class_stride + first * count) * size
+    for domain in range(count):
+        for line in range(0, LANES * size, CACHE_LINE):
+            prefetch(ahead + domain * LANES * size + line)
+        offsets = load_as(address, kind, start + domain * domain_stride, channels - first) - origin
+        sums, squares = sums + offsets, squares + offsets * offsets
+    return origin * count + sums, squares - sums * sums / count
 
 
 def select(
@@ -247,7 +229,7 @@ def _select(
     `counts` comes with each class's budget, or 0 for the chord rule.
     """
     channels = len(centre)
-    signal = scratch(1, channels, np.float32)[0]
+    signal = scratch(1, padded(channels), np.float32)[0]
     for row in range(len(evidence)):
         own, kept, values = first + row, mask[first + row], evidence[row]
         widen(embeddings.address, embeddings.kind, own * channels, channels, signal)

@@ -22,6 +22,8 @@ _HAS_VNNI = ("avx512vnni" if WIDTH == 16 else "avxvnni") in FEATURES
 # Without VNNI, two products are first added in 16 bits, and 2 * 255 * 63 is the most that fits.
 LARGEST_SIGNED = 127 if _HAS_VNNI else 63
 CACHE_LINE = 64
+# A tile of the sparse product. One channel of its images fills a cache line.
+SPARSE_CLASSES, SPARSE_IMAGES = 4, 16
 
 F32, I8, I16, I32, I64 = ir.FloatType(), *map(ir.IntType, (8, 16, 32, 64))
 Builder = ir.IRBuilder
@@ -85,9 +87,9 @@ def _shuffle(builder: Builder, first: Value, second: Value, picks: Iterable[int]
     return builder.shuffle_vector(first, second, ir.VectorType(I32, len(picks))(picks))
 
 
-def spread(builder: Builder, number: Value) -> Value:
+def spread(builder: Builder, number: Value, lanes: int = LANES) -> Value:
     one = builder.insert_element(ir.VectorType(number.type, 1)(None), number, I32(0))
-    return _shuffle(builder, one, one, [0] * LANES)
+    return _shuffle(builder, one, one, [0] * lanes)
 
 
 def read(builder: Builder, data: Value, offset: Value, kind: ir.Type) -> Value:
@@ -107,7 +109,7 @@ def fetch(builder: Builder, address: Value) -> None:
 
 
 def multiply_add(builder: Builder, sums: Value, first: Value, second: Value) -> Value:
-    return call(builder, f"llvm.fma.v{LANES}f32", sums.type, first, second, sums)
+    return call(builder, f"llvm.fma.v{sums.type.count}f32", sums.type, first, second, sums)
 
 
 def dot_bytes(builder: Builder, sums: Value, unsigned: Value, signed: Value) -> Value:
@@ -148,6 +150,10 @@ add_dots = operation(INTS, INTS, INTS, INTS)(dot_bytes)
 absolute = operation(FLOATS, FLOATS)(lambda b, x: call(b, f"llvm.fabs.v{LANES}f32", _FLOATS, x))
 root = operation(FLOATS, FLOATS)(lambda b, x: call(b, f"llvm.sqrt.v{LANES}f32", _FLOATS, x))
 nearest = operation(FLOATS, FLOATS)(lambda b, x: call(b, f"llvm.rint.v{LANES}f32", _FLOATS, x))
+
+
+at_most = operation(INTS, INTS, INTS)(lambda b, x, y: b.select(b.icmp_signed("<", x, y), x, y))
+lowest_set_bit = operation(_INDEX, _INDEX)(lambda b, x: b.cttz(x, ir.IntType(1)(0)))
 
 
 def _arithmetic(symbol: Callable[..., Any], instruction: str) -> None:
@@ -234,14 +240,17 @@ def transpose(
     builder: Builder, source: Value, start: Value, stride: Value, target: Value, to: Value
 ) -> None:
     """Copy a square of WIDTH 32-bit numbers a side. The target's rows are LANES apart."""
-    register, half = ir.VectorType(I32, WIDTH), WIDTH // 2
-    starts = (builder.add(start, builder.mul(stride, I64(row))) for row in range(WIDTH))
+    register, lanes = ir.VectorType(I32, WIDTH), range(WIDTH)
+    starts = (builder.add(start, builder.mul(stride, I64(row))) for row in lanes)
     rows = [read(builder, source, at, register) for at in starts]
-    # Interleaving each row with the one half a square below, log2(WIDTH) times, transposes them.
-    zips = [[at + lane // 2 + lane % 2 * WIDTH for lane in range(WIDTH)] for at in (0, half)]
-    for _ in range(half.bit_length()):
-        pairs = zip(rows[:half], rows[half:], strict=True)
-        rows = [_shuffle(builder, *pair, picks) for pair in pairs for picks in zips]
+    # In every square of side 2, then 4 and so on, the two quarters off the diagonal change places.
+    for half in (1 << step for step in range(WIDTH.bit_length() - 1)):
+        upper = [WIDTH + lane - half if lane & half else lane for lane in lanes]
+        lower = [pick + half for pick in upper]
+        rows = [
+            _shuffle(builder, rows[row & ~half], rows[row | half], lower if row & half else upper)
+            for row in lanes
+        ]
     for place, row in enumerate(rows):
         write(builder, target, builder.add(to, I64(place * LANES)), row)
 
@@ -270,6 +279,28 @@ def tile_product(element: ir.Type, step: Callable[..., Value], height: int) -> A
             write(builder, results, builder.add(to, I64(row * LANES)), builder.load(own))
 
     return product
+
+
+@operation(types.void, None, None, _INDEX, _INDEX, None, None, _INDEX)
+def sparse_product(builder: Builder, *values: Value) -> None:
+    """SPARSE_CLASSES classes by SPARSE_IMAGES images, summed in registers.
+
+    Its arguments are channels and weights [depth, LANES], their depth, and the first class's lane;
+    images [F, SPARSE_IMAGES]; and the results' array [classes, SPARSE_IMAGES] and offset.
+    """
+    channels, weights, depth, lane, images, results, to = values
+    vector = ir.VectorType(F32, SPARSE_IMAGES)
+    sums = [cgutils.alloca_once_value(builder, vector(None)) for _ in range(SPARSE_CLASSES)]
+    with cgutils.for_range(builder, depth) as loop:
+        first = builder.add(builder.mul(loop.index, I64(LANES)), lane)
+        for place, own in enumerate(sums):
+            at = builder.add(first, I64(place))
+            channel = builder.zext(read(builder, channels, at, I32), I64)
+            column = read(builder, images, builder.mul(channel, I64(SPARSE_IMAGES)), vector)
+            factor = spread(builder, read(builder, weights, at, F32), SPARSE_IMAGES)
+            builder.store(multiply_add(builder, builder.load(own), column, factor), own)
+    for place, own in enumerate(sums):
+        write(builder, results, builder.add(to, I64(place * SPARSE_IMAGES)), builder.load(own))
 
 
 def aligned(shape: tuple[int, ...], dtype: type) -> np.ndarray:

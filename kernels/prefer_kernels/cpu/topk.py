@@ -65,10 +65,10 @@ def _scan(
     stop: int,
 ) -> None:
     leaders = no_leaders(keys[part], scale)
-    rows, panel, logits = room_for_logits(images, weights)
+    room = room_for_logits(images, weights)
     for first in range(start, stop, LANES):
         count = min(LANES, stop - first)
-        panel_logits(images, weights, first, count, rows, panel, logits)
+        panel_logits(images, weights, first, count, room)
         for row in range(len(images)):
-            absorb(leaders, row, load(logits, row * LANES), 0.0, first, count)
+            absorb(leaders, row, load(room.logits, row * LANES), 0.0, first, count)
     store_partials(leaders, partials[part])
