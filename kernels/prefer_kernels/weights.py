@@ -1,5 +1,6 @@
 """Class weights as every back end takes them, and the constants that all must share."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +30,16 @@ class Weights(NamedTuple):
         return torch.float16 if self.values.dtype == torch.int8 else self.values.dtype
 
     def contiguous(self) -> "Weights":
-        return Weights(*[None if part is None else part.contiguous() for part in self])
+        return self.map(Tensor.contiguous)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Weights":
+        values, indices, scales, mask = self
+        return Weights(
+            change(values),
+            None if indices is None else change(indices),
+            None if scales is None else change(scales),
+            None if mask is None else change(mask),
+        )
 
     def take(self, classes: slice | Tensor) -> "Weights":
         """A view of a slice of the classes, or a copy of those at int64 positions."""

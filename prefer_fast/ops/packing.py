@@ -69,8 +69,7 @@ class PackedWeights:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copies, since `copy.copy` and torch's multiprocessing would share the memory."""
-        parts = Weights(*(None if part is None else part.clone() for part in self.stored))
-        return PackedWeights, (parts, self.shape[1], True)
+        return PackedWeights, (self.stored.map(Tensor.clone), self.shape[1], True)
 
     @property
     def values(self) -> Tensor:
@@ -101,7 +100,7 @@ class PackedWeights:
         return named_parts(Weights(self.values, self.indices, self.scales))
 
     def to(self, device: torch.device | str) -> "PackedWeights":
-        moved = Weights(*(None if part is None else part.to(device) for part in self.stored))
+        moved = self.stored.map(lambda part: part.to(device))
         is_same = moved.values.device == self.device
         return self if is_same else PackedWeights(moved, self.shape[1], owned=True)
 

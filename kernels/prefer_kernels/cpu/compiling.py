@@ -47,6 +47,7 @@ _SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
 _TARGET = cpu_target.target_context.codegen().magic_tuple()
 FEATURES = {flag[1:] for flag in _TARGET[2].split(",") if flag.startswith("+")}
 
+_njit: Any = numba.njit  # its stubs lack the private options
 _OPTIONS = {
     "error_model": "numpy",
     "no_cfunc_wrapper": True,
@@ -67,15 +68,16 @@ def obstacle(device: torch.device) -> str | None:
     """Why the kernels cannot run on this device, if they cannot."""
     if device.type != "cpu":
         return f"it needs a CPU, and the device is {device}"
-    if numba.config.DISABLE_JIT:
+    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
         return "NUMBA_DISABLE_JIT is set"
     if not {"avx2", "fma", "f16c"} <= FEATURES:
         return "Numba's target is not an x86 processor with AVX2"
     return None
 
 
-def _decorator(**options: object) -> Callable[[Function], Function]:
-    return numba.njit(_nrt=False, no_cpython_wrapper=True, **(_OPTIONS | options))
+def _decorator(**options: Any) -> Callable[[Function], Function]:
+    options = _OPTIONS | options
+    return _njit(_nrt=False, no_cpython_wrapper=True, **options)
 
 
 # For functions that only kernels call. They allocate nothing, and so count no references.
@@ -94,7 +96,7 @@ class Kernel(Generic[Arguments, Result]):
 
     @cached_property
     def run(self) -> Callable[Arguments, Result]:
-        dispatcher = numba.njit(nogil=True, **_OPTIONS)(self.function)
+        dispatcher = _njit(nogil=True, **_OPTIONS)(self.function)
         dispatcher._cache = _Cache(self.function)
         parameters = signature(self.function).parameters.values()
         dispatcher.compile(tuple(_numba_type(parameter.annotation) for parameter in parameters))
@@ -121,7 +123,8 @@ def _cache_folder() -> str:
     for source in sorted([*here.glob("*.py"), *here.parent.glob("*.py")]):
         digest.update(source.read_bytes())
     caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    root = numba.config.CACHE_DIR or (caches if Path(caches).is_absolute() else os.devnull)
+    usual = caches if Path(caches).is_absolute() else os.devnull
+    root = os.environ.get("NUMBA_CACHE_DIR") or usual
     return str(Path(root, "prefer-fast", "kernels", digest.hexdigest()[:16]))
 
 
@@ -147,7 +150,7 @@ class _Locator(caching._CacheLocator):
 
 class _Cache(caching.FunctionCache):
     class _impl_class(caching.CompileResultCacheImpl):
-        _locator_classes = (_Locator,)
+        _locator_classes: Any = (_Locator,)
 
     def load_overload(self, types: object, context: object) -> object:
         try:

@@ -68,7 +68,7 @@ def no_leaders(keys: np.ndarray, scale: float) -> Leaders:
 
 @inlined
 def make_key(logit: np.float32, own: int) -> int:
-    bits = np.int64(float_bits(logit)) if logit == logit else _INT32_MAX
+    bits = int(np.int64(float_bits(logit))) if logit == logit else _INT32_MAX
     return (-(bits & _INT32_MAX) if bits < 0 else bits) << 32 | own ^ _INT32_MAX
 
 

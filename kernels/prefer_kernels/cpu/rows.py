@@ -4,7 +4,7 @@ A tensor's type is an argument and not part of a kernel, so one compiled kernel 
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -38,6 +38,8 @@ from prefer_kernels.cpu.simd import (
     write,
 )
 from prefer_kernels.weights import Weights
+
+Result = TypeVar("Result")
 
 FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)
 KINDS = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16, torch.int8: INT8}
@@ -169,7 +171,23 @@ def load_as(start: int, kind: int, offset: int, count: int) -> Any:
     return _load_bfloat16(start + 2 * offset, count)
 
 
-@helper
+def for_each_kind(function: Callable[..., Result]) -> Callable[..., Result]:
+    """A `helper` with a copy of `function(start, kind, ...)` for each kind, so no loop tests it."""
+    body = inlined(function)
+
+    def choose(start, kind, *others):  # type: ignore[no-untyped-def]
+        if kind == FLOAT16:
+            return body(start, np.int64(FLOAT16), *others)
+        if kind == FLOAT32:
+            return body(start, np.int64(FLOAT32), *others)
+        if kind == INT8:
+            return body(start, np.int64(INT8), *others)
+        return body(start, np.int64(BFLOAT16), *others)
+
+    return helper(choose)
+
+
+@for_each_kind
 def widen(start: int, kind: int, offset: int, count: int, row: np.ndarray) -> None:
     """Copy `count` numbers, from the `offset`-th at an address, into a padded float32 `row`."""
     for at in range(0, count, LANES):
@@ -241,10 +259,18 @@ def widen_class(weights: Stored, own: int, row: np.ndarray) -> None:
             row[channel] = row[channel] if kept[channel] else np.float32(0)
 
 
-@helper
+@inlined
 def class_dot(weights: Stored, own: int, image: np.ndarray) -> np.float32:
     """`dot` of an image and a dense class that has no mask, straight from where it is stored."""
-    start, channels, sums = class_address(weights, own), weights.channels, floats(0)
-    for at in range(0, channels, LANES):
-        sums = sums + load_as(start, weights.kind, at, channels - at) * load(image, at)
-    return total(sums)
+    return _stored_dot(class_address(weights, own), weights.kind, weights.channels, image)
+
+
+@for_each_kind
+def _stored_dot(start: int, kind: int, count: int, image: np.ndarray) -> np.float32:
+    evens, odds, paired = floats(0), floats(0), count - count % (2 * LANES)
+    for at in range(0, paired, 2 * LANES):  # two sums, or each step would wait for the last
+        evens = evens + load_as(start, kind, at, LANES) * load(image, at)
+        odds = odds + load_as(start, kind, at + LANES, LANES) * load(image, at + LANES)
+    for at in range(paired, count, LANES):
+        evens = evens + load_as(start, kind, at, count - at) * load(image, at)
+    return total(evens + odds)

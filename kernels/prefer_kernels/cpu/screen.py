@@ -91,7 +91,8 @@ def _whole_screen(weights: Stored) -> Screen:
 @Kernel
 def _centre(weights: Stored) -> np.ndarray:
     """The mean of a sample of the classes. int8 ones are not rounded again, so theirs is zero."""
-    centre, row = scratch(2, padded(weights.channels), np.float32)
+    room = scratch(2, padded(weights.channels), np.float32)
+    centre, row = room[0], room[1]
     for at in range(0 if weights.kind == INT8 else _CENTRE_SAMPLE):
         widen_class(weights, at * weights.classes // _CENTRE_SAMPLE, row)
         for channel in range(len(row)):

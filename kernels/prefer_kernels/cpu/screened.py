@@ -55,6 +55,7 @@ from prefer_kernels.cpu.simd import (
     absolute,
     add_dots,
     add_ints,
+    as_index,
     lanes_above,
     largest,
     load,
@@ -201,7 +202,7 @@ def _round_image(
     rounded.lengths[row] = np.sqrt(wide_dot(image, image))
     if not np.isfinite(rounded.errors[row]):
         return
-    summed = 0
+    summed = np.int32(0)
     for extra in range(_EXTRA_BYTES):
         channel = channels[extra]
         level = np.int32(min(max(levels[channel], -LARGEST_SIGNED), LARGEST_SIGNED))
@@ -234,13 +235,14 @@ def _estimate(
 @inlined
 def _list(
     lists: Shortlists,
-    part: int,
-    row: int,
+    place: tuple[int, int],
     first: int,
     lanes: int,
     logits: np.ndarray,
     bounds: np.ndarray,
 ) -> None:
+    """Add the classes in `lanes` to one part's list for one image."""
+    part, row = place
     at = np.uint32(lists.counts[part, row])
     while lanes and at < lists.classes.shape[2]:
         lane, lanes = lowest_set_bit(lanes), lanes & (lanes - 1)
@@ -290,11 +292,11 @@ def _scan(
             # In three loops, so that no branch has to wait for a long chain of arithmetic.
             for at in range(rows):
                 own = load_ints(products, at * LANES)
-                estimates, errors = _estimate(rounded, np.uint64(top + at), own, panel, terms)
+                estimates, errors = _estimate(rounded, as_index(top + at), own, panel, terms)
                 store(logits, at * LANES, estimates)
                 store(bounds, at * LANES, errors)
             for at in range(rows):
-                row, estimates = np.uint64(top + at), load(logits, at * LANES)
+                row, estimates = as_index(top + at), load(logits, at * LANES)
                 errors = load(bounds, at * LANES)
                 contenders, shares = absorb(leaders, row, estimates, errors, first, count)
                 odds = shares * maximum(errors * errors * effort, _LEAST_SAMPLE)
@@ -303,15 +305,7 @@ def _scan(
             for at in range(rows):
                 lanes = wanted[at] & real_lanes(count)
                 if lanes:
-                    _list(
-                        lists,
-                        np.uint64(part),
-                        np.uint64(top + at),
-                        first,
-                        lanes,
-                        logits[at],
-                        bounds[at],
-                    )
+                    _list(lists, (part, as_index(top + at)), first, lanes, logits[at], bounds[at])
     store_partials(leaders, partials[part])
 
 

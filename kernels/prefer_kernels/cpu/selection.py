@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prefer_kernels.cpu.compiling import Flags2, Floats1, Floats2, Kernel, Longs1, helper, inlined
+from prefer_kernels.cpu.compiling import Flags2, Floats1, Floats2, Kernel, Longs1, helper
 from prefer_kernels.cpu.ranking import BITS
 from prefer_kernels.cpu.rows import (
     FLOAT32,
@@ -18,6 +18,7 @@ from prefer_kernels.cpu.rows import (
     address_of,
     dot,
     empty,
+    for_each_kind,
     item_size,
     load_as,
     narrow,
@@ -31,6 +32,7 @@ from prefer_kernels.cpu.simd import (
     LANES,
     exp2,
     floats,
+    load,
     maximum,
     prefetch,
     root,
@@ -139,12 +141,13 @@ def _moments(
 ) -> tuple[np.ndarray, bool]:
     """Returns the sum [F] of these classes' ensembles, and whether all their inputs were finite."""
     channels, count = domains.channels, domains.count
-    sums, findings = scratch(2, padded(channels), np.float32)
+    room = scratch(2, padded(channels), np.float32)
+    sums, findings = room[0], room[1]
     summed, sizes = np.zeros(channels), floats(0)
     for at in range(start, stop):
         for first in range(0, channels, LANES):
             own = load_as(text.address, text.kind, at * channels + first, channels - first)
-            totals, squares = _sum_domains(domains, at, first)
+            totals, squares = _sum_domains(domains.address, domains.kind, domains, at, first)
             sizes = sizes + (own + totals + squares) * 0  # zero times infinity is NaN
             variances = maximum(squares, 0) * (1 / max(count - 1, 1))
             if making == _ENSEMBLE:
@@ -158,17 +161,21 @@ def _moments(
         if len(evidence):
             narrow(findings, channels, address_of(evidence), FLOAT32, at * channels)
         if making == _ENSEMBLE:
-            unit, length = ensembles[at], max(np.sqrt(dot(sums, sums)), np.float32(1e-12))
+            length = max(np.sqrt(dot(sums, sums)), np.float32(1e-12))
+            for first in range(0, channels, LANES):
+                store(sums, first, load(sums, first) / length)
+            narrow(sums, channels, address_of(ensembles), FLOAT32, at * channels)
             for channel in range(channels):
-                unit[channel] = sums[channel] / length
-                summed[channel] += unit[channel]
+                summed[channel] += sums[channel]
     return summed, total(sizes) == 0
 
 
-@inlined
-def _sum_domains(domains: Domains, own: int, first: int) -> tuple[Any, Any]:
-    """A class's sums over domains, and its squared deviations, for LANES channels from `first`."""
-    address, kind, count, channels, class_stride, domain_stride = domains
+@for_each_kind
+def _sum_domains(
+    address: int, kind: int, domains: Domains, own: int, first: int
+) -> tuple[Any, Any]:
+    """A class's sum over domains, and of squared deviations, for LANES channels from `first`."""
+    _, _, count, channels, class_stride, domain_stride = domains
     start, size = own * class_stride + first, item_size(kind)
     # Offsets from the first domain keep a small spread beside a large mean.
     origin, sums, squares = load_as(address, kind, start, channels - first), floats(0), floats(0)

@@ -6,7 +6,7 @@ instruction set. Offsets are flat, into contiguous arrays, and are not checked.
 
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from llvmlite import ir
@@ -26,8 +26,8 @@ CACHE_LINE = 64
 SPARSE_CLASSES, SPARSE_IMAGES = 4, 16
 
 F32, I8, I16, I32, I64 = ir.FloatType(), *map(ir.IntType, (8, 16, 32, 64))
-Builder = ir.IRBuilder
-Value = ir.Value
+Builder: TypeAlias = ir.IRBuilder
+Value: TypeAlias = ir.Value
 
 
 class Vector(types.Type):
@@ -153,6 +153,8 @@ nearest = operation(FLOATS, FLOATS)(lambda b, x: call(b, f"llvm.rint.v{LANES}f32
 
 
 at_most = operation(INTS, INTS, INTS)(lambda b, x, y: b.select(b.icmp_signed("<", x, y), x, y))
+# Numba tests every signed index for being negative.
+as_index = operation(types.uint64, _INDEX)(lambda b, x: x)
 lowest_set_bit = operation(_INDEX, _INDEX)(lambda b, x: b.cttz(x, ir.IntType(1)(0)))
 
 

@@ -1,6 +1,7 @@
 """Selection by the formulas, a chunk of classes at a time."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -25,7 +26,7 @@ def _not_finite(text: Tensor, domains: Tensor) -> Tensor:
 
 
 def scores(text: Tensor, domains: Tensor, score: Score) -> tuple[Tensor, Tensor]:
-    merit = _by_chunks(lambda *chunk: formulas.scores(*chunk, score=score), text, domains)
+    merit = _by_chunks(partial(formulas.scores, score=score), text, domains)
     return merit, _not_finite(text, domains)
 
 
@@ -63,7 +64,7 @@ def select(
     mask = embeddings.new_empty(embeddings.shape, dtype=torch.bool)
     weights = torch.empty_like(mask, dtype=dtype)
     counts = mask.new_empty(len(mask), dtype=torch.int64)
-    for rows in row_chunks(*embeddings.shape, embeddings.device):
+    for rows in row_chunks(len(mask), mask.shape[1], mask.device):
         signal = embeddings[rows] if centre is None else embeddings[rows] - centre
         if centre is not None and budget is None:
             kept = formulas.above_noise(signal, evidence[rows])
