@@ -31,7 +31,8 @@ simulate: .venv/installed
 	SIMULATE=sm_80 $(PYTEST) $(KERNEL_TESTS) tests/simulator/test_simulator.py
 	SIMULATE=sm_90 $(PYTEST) $(KERNEL_TESTS) tests/simulator/test_simulator.py
 	SIMULATE=sm_90,cuda $(PYTEST) tests/engine tests/evaluation tests/ops/test_head.py \
-		tests/simulator/test_simulator.py --ignore $(MAIN_JOB) --ignore tests/evaluation/test_accuracy.py
+		tests/ops/test_throughput.py tests/simulator/test_simulator.py \
+		--ignore $(MAIN_JOB) --ignore tests/evaluation/test_accuracy.py
 	SIMULATE=sm_90,cuda $(BIN)/pytest -q $(MAIN_JOB)
 
 # The oldest torch and Triton that pyproject.toml allows, in an environment of their own.

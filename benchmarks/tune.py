@@ -30,6 +30,7 @@ RIVAL_TILES = {
         (256, 128, 32, 8, 4, 1),
     ],
 }
+CROSSOVER_BATCHES = {"cpu": (1, 16, 256), "cuda": (1, 16, 256, 4096)}
 
 
 def tile_timings(device: torch.device, classes: int, rounds: int) -> Iterator[str]:
@@ -56,7 +57,7 @@ def tile_timings(device: torch.device, classes: int, rounds: int) -> Iterator[st
 
 
 def crossover(device: torch.device, classes: int, rounds: int) -> Iterator[str]:
-    batches = (1, 16, 256, 4096) if device.type == "cuda" else (1, 16, 256)
+    batches = CROSSOVER_BATCHES[device.type]
     yield f"Dense time over sparse time for the top-5 of {classes:,} classes; above 1 sparse wins."
     yield "kept  " + "".join(f"{f'B={batch}':>9}" for batch in batches)
     matrix = unit_rows(classes, 512, torch.float16, device)

@@ -74,7 +74,7 @@ class PackedWeights:
     @property
     def values(self) -> Tensor:
         values = self.stored.values
-        if not (self._cache.keeps and values.is_cpu):
+        if not (self._cache.keeps and values.is_cpu and values.numel()):
             return values.detach()
         # torch counts only some writes. But every alias of the result keeps this array alive.
         loan = values.view(torch.uint8).numpy()

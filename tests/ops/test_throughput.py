@@ -172,7 +172,8 @@ def test_odd_shapes_follow_their_seed():
     assert cases.odd_shapes(5, 1, True) != cases.odd_shapes(5, 2, True)
 
 
-def test_the_crossover_has_a_ratio_for_each_share_and_batch():
+def test_the_crossover_has_a_ratio_for_each_share_and_batch(monkeypatch):
+    monkeypatch.setitem(tune.CROSSOVER_BATCHES, DEVICE, (1, 3))
     _, columns, *rows = tune.crossover(torch.device(DEVICE), 40, 1)
     assert len(rows) == 6
     assert {len(row.split()) for row in rows} == {len(columns.split())}

@@ -88,7 +88,12 @@ class StandInDriver:
     def properties(self):
         major, minor = self.capability
         return SimpleNamespace(
-            major=major, minor=minor, multi_processor_count=SM_COUNT, total_memory=1 << 30
+            name="Pretend GPU",
+            L2_cache_size=1 << 20,
+            major=major,
+            minor=minor,
+            multi_processor_count=SM_COUNT,
+            total_memory=1 << 30,
         )
 
     def _before_load(self, module, function, name, files, kernel_hash):

@@ -1,4 +1,4 @@
-"""Compiling and caching the Numba kernels, in processes of their own."""
+"""Compiling the Numba kernels for each processor, and caching them, in new processes."""
 
 import os
 import shutil
@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import prefer_kernels
 from tests.ops.support import NUMBA
@@ -106,3 +107,45 @@ for _ in range(2):
 """
     (warning,) = said(start(script)).splitlines()
     assert "Numba is not installed" in warning
+
+
+AVX2 = "+avx2,+fma,+f16c"
+AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"
+
+
+@pytest.mark.parametrize(
+    ("features", "instruction"),
+    [
+        (AVX2, "vpmaddubsw.*ymm"),
+        (f"{AVX2},+avxvnni", "vpdpbusd.*ymm"),
+        (AVX512, "vpmaddubsw.*zmm"),
+        (f"{AVX512},+avx512vnni", "vpdpbusd.*zmm"),
+    ],
+)
+def test_each_instruction_set_gets_its_dot_product(features, instruction):
+    """It is compiled on any host, and run at the bytes' extremes where the host can."""
+    script = f"""
+import re, llvmlite.binding, numba, numpy as np
+from prefer_kernels.cpu.simd import LANES, LARGEST_SIGNED, add_dots, load_ints, store_ints
+
+@numba.njit("void(int32[::1], int32[::1], int32[::1])")
+def dots(out, weights, images):
+    store_ints(out, 0, add_dots(load_ints(out, 0), load_ints(weights, 0), load_ints(images, 0)))
+
+assert re.search({instruction!r}, dots.inspect_asm(dots.signatures[0]))
+if all(llvmlite.binding.get_host_cpu_features().get(f[1:]) for f in {features!r}.split(",")):
+    weights, out = np.full((LANES, 4), 255, np.uint8), np.arange(LANES, dtype=np.int32)
+    images = np.linspace(-LARGEST_SIGNED, LARGEST_SIGNED, 4 * LANES).astype(np.int8).reshape(-1, 4)
+    dots(out, weights.view(np.int32).ravel(), images.view(np.int32).ravel())
+    assert (out == np.arange(LANES) + 255 * images.sum(1)).all()
+"""
+    said(start(script, NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES=features))
+
+
+@pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() != "AVX512", reason="every other test runs as AVX2 here"
+)
+def test_the_kernels_compiled_for_avx2(tmp_path):
+    files = [str(Path(__file__).with_name(f"test_{name}.py")) for name in ("screen", "cpu_kernels")]
+    script = f"import sys, pytest; sys.exit(pytest.main(['-qx', *{files!r}]))"
+    said(start(script, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES=AVX2, NUMBA_CACHE_DIR=tmp_path))
