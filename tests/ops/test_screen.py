@@ -119,7 +119,8 @@ def test_rounding_errors_that_all_favour_the_rivals(screened, rounded):
     matrix = torch.zeros(4096, 64)
     matrix[1:43:2] = levels / 400  # odd rows, which the centre is not drawn from
     assert exact_logits(images, matrix).argmax(1).tolist() == [41] * 2
-    assert masked_topk(images, pack_weights(matrix), k=1).indices.tolist() == [[41]] * 2
+    # At a usual scale, the sample for the softmax would find the best class anyway.
+    assert masked_topk(images, pack_weights(matrix), k=1, scale=0.01).indices.tolist() == [[41]] * 2
     assert screened() == (2, 0)
 
 

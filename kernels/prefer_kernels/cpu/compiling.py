@@ -92,7 +92,13 @@ class Kernel(Generic[Arguments, Result]):
 
     def __init__(self, function: Callable[Arguments, Result]) -> None:
         self.function = function
+        # This lets other kernels call it, with a copy compiled into them.
+        self._inner = _njit(no_cpython_wrapper=True, **_OPTIONS)(function)
+        self._numba_type_ = self._inner._numba_type_
         _KERNELS.append(self)
+
+    def __call__(self, *arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        return self.run(*arguments, **options)
 
     @cached_property
     def run(self) -> Callable[Arguments, Result]:

@@ -55,7 +55,7 @@ def group_logits(
 
         by_blocks(score, len(images), matrix.classes, threads)
         inputs = held.numpy(), centre_logits, members, starts, scale, bias
-        gather = partial(_gather.run, *inputs, sums[rows], peaks[rows])
+        gather = partial(_gather, *inputs, sums[rows], peaks[rows])
         across_cores(lambda share: gather(*share), shares, threads)
 
     for rows in even_spans(batch, -(-batch // most_rows)):
@@ -107,7 +107,7 @@ def rank_groups(sums: Tensor, peaks: Tensor, k: int, sigmoid: bool) -> list[Tens
 
     def rank(rows: slice) -> None:
         parts = empty_parts(1, rows.stop - rows.start, k)
-        _rank.run(sums.numpy()[rows], *parts)
+        _rank(sums.numpy()[rows], *parts)
         answer.fill(rows.start, *parts, np.zeros(rows.stop - rows.start, np.float32))
 
     threads = min(batch, threads_for(batch * groups * _RANKING_CYCLES))

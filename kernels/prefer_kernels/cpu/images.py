@@ -28,11 +28,11 @@ def prepare(
     With a `centre` [F] the images get unit length. Without one, those logits are zero.
     """
     source = embeddings.data_ptr(), KINDS[embeddings.dtype], rows.start, rows.stop - rows.start
-    return _prepare.run(*source, address(centre), weights.kind, weights.channels)
+    return prepare_kernel(*source, address(centre), weights.kind, weights.channels)
 
 
 @Kernel
-def _prepare(
+def prepare_kernel(
     embeddings: int, kind: int, first: int, count: int, centre: int, weight_kind: int, channels: int
 ) -> tuple[np.ndarray, np.ndarray]:
     images = scratch(count + 1, padded(channels), np.float32)

@@ -30,7 +30,7 @@ def masked_logits(embeddings: Tensor, weights: Weights, dtype: torch.dtype) -> T
 
 def write_logits(images: np.ndarray, weights: Stored, spans: list[slice], out: Tensor) -> None:
     """Fill contiguous `out` [n, C] from prepared images."""
-    each_span(partial(_write.run, images, weights, out.data_ptr(), KINDS[out.dtype]), spans)
+    each_span(partial(_write, images, weights, out.data_ptr(), KINDS[out.dtype]), spans)
 
 
 @Kernel

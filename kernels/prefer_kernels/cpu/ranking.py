@@ -175,14 +175,14 @@ class Answer:
     def fill(
         self, first: int, keys: np.ndarray, partials: np.ndarray, centre_logits: np.ndarray
     ) -> None:
-        _finish.run(keys, partials, centre_logits, *self.options, first, *self.arrays)
+        finish_kernel(keys, partials, centre_logits, *self.options, first, *self.arrays)
 
     def tensors(self) -> list[Tensor]:
         return list(map(torch.from_numpy, self.arrays))
 
 
 @Kernel
-def _finish(
+def finish_kernel(
     keys: Longs3,
     partials: Doubles3,
     centre_logits: Floats1,

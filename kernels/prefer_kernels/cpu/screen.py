@@ -69,7 +69,7 @@ def screen_for(weights: Stored, cache: ScreenCache, batch: int, k: int) -> Scree
         return None
     if weights.kind == INT8 or not cache.keeps:
         least = _LEAST_BATCH_INT8 if weights.kind == INT8 else _LEAST_BATCH_UNKEPT
-        return _without_panels(_centre.run(weights)) if batch >= least else None
+        return _without_panels(_centre(weights)) if batch >= least else None
     if cache.screen is None:
         cache.screen = _whole_screen(weights)
     return cache.screen
@@ -80,10 +80,10 @@ def _without_panels(centre: np.ndarray) -> Screen:
 
 
 def _whole_screen(weights: Stored) -> Screen:
-    centre, count = _centre.run(weights), -(-weights.classes // LANES)
+    centre, count = _centre(weights), -(-weights.classes // LANES)
     panels = aligned((count, len(centre) // 4, LANES), np.int32)
     screen = Screen(centre, panels, aligned((count, 3, LANES), np.float32))
-    threads, fill = threads_for(weights.classes * weights.channels), partial(_fill.run, weights)
+    threads, fill = threads_for(weights.classes * weights.channels), partial(_fill, weights)
     across_cores(lambda run: fill(screen, run.start, run.stop), even_spans(count, threads), threads)
     return screen
 

@@ -121,10 +121,10 @@ def rank(
     lists = Shortlists(np.zeros(shape[:2], np.int32), classes.view(np.int32), estimates, bounds)
     keys, partials = empty_parts(len(spans), batch, k)
     shared = images, weights, screen, scale, keys, partials, lists
-    each_span(partial(_scan.run, *shared), spans)
+    each_span(partial(_scan, *shared), spans)
     threads = min(len(spans), threads_for(batch * _RESCORING_CYCLES))
     across_cores(
-        lambda rows: _rescore.run(*shared, rows.start, rows.stop),
+        lambda rows: _rescore(*shared, rows.start, rows.stop),
         even_spans(batch, threads),
         threads,
     )

@@ -86,7 +86,7 @@ def _summarise(
         domains = domains.contiguous()
     inputs = Rows.of(text), Domains(*Rows.of(domains), count, channels, *domains.stride()[:2])
     parts = _by_classes(
-        lambda *span: _moments.run(*inputs, making, ensembles, evidence, *span),
+        lambda *span: _moments(*inputs, making, ensembles, evidence, *span),
         classes,
         domains.numel() // 2,
     )
@@ -205,13 +205,13 @@ def select(
     numbers, step = evidence.numpy(), max(1, _SORTED_AT_ONCE // channels)
 
     def by_errors(start: int, stop: int) -> None:
-        _select.run(*shared, numbers[start:stop], numbers[:0], start)
+        _select(*shared, numbers[start:stop], numbers[:0], start)
 
     def by_rank(start: int, stop: int) -> None:
         for first in range(start, stop, step):
             rows = slice(first, min(first + step, stop))
             merit = numbers[rows] if centre is None else np.abs(embeddings.numpy()[rows] - origin)
-            _select.run(*shared, merit, np.sort(merit), first)  # NumPy's sort is vectorised
+            _select(*shared, merit, np.sort(merit), first)  # NumPy's sort is vectorised
 
     ranked = centre is None or budget is not None
     _by_classes(
