@@ -25,15 +25,14 @@ INT8_ZERO = 128  # the uint8 that stands for zero
 _USUAL_ROWS = 2048  # oneDNN lays packed weights out for a batch of about this size
 
 
-def serves(device: torch.device, dtype: torch.dtype, packed: bool = True) -> bool:
-    """Weights that are used only once, and so not `packed`, repay it only with AVX-512."""
-    return device.type == "cpu" and _is_fast(dtype, packed) and bool(torch.backends.mkldnn.enabled)
+def serves(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cpu" and _is_fast(dtype) and bool(torch.backends.mkldnn.enabled)
 
 
 @cache
-def _is_fast(dtype: torch.dtype, packed: bool) -> bool:
+def _is_fast(dtype: torch.dtype) -> bool:
     instructions = torch.backends.cpu.get_cpu_capability()
-    if instructions not in (("AVX2", "AVX512") if packed else ("AVX512",)):
+    if instructions not in ("AVX2", "AVX512"):
         return False
     if not all(hasattr(torch.ops.mkldnn, name) for name in _OPERATORS):
         return False
@@ -58,7 +57,7 @@ def pack_linear(weight: Tensor) -> Tensor:
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none"
 ) -> Tensor:
-    """[N, in] -> [N, out], by a `weight` [out, in] that is packed, contiguous or transposed."""
+    """[N, in] -> [N, out], by a `weight` [out, in] that is packed or contiguous."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, *_after(activation))
 
 

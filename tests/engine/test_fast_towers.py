@@ -15,10 +15,19 @@ from prefer_fast.encoders.precision import tower_dtypes
 from prefer_fast.encoders.winograd import Winograd
 from tests.engine.conftest import tiny_clip
 from tests.engine.test_encoders import PHOTOS, PROMPTS
+from tests.ops.support import IS_X86
 
 CPU = torch.device("cpu")
-pytestmark = pytest.mark.skipif(not onednn.serves(CPU, torch.float32), reason="needs an x86 CPU")
-HAS_VNNI = onednn.serves(CPU, torch.int8)
+pytestmark = pytest.mark.skipif(not IS_X86, reason="needs an x86 CPU")
+HAS_VNNI = torch.cpu._is_vnni_supported()
+
+
+def test_torch_still_has_the_private_operators():
+    """Without them every tower is still right, but slower, so nothing else would fail."""
+    assert onednn.serves(CPU, torch.float32)
+    assert onednn.serves(CPU, torch.int8) == HAS_VNNI
+    assert onednn.serves(CPU, torch.bfloat16) or not torch.cpu._is_avx512_bf16_supported()
+    assert all(hasattr(torch.ops.onednn, f"qlinear_{name}") for name in ("prepack", "pointwise"))
 
 
 class FloatProducts:
@@ -35,9 +44,7 @@ class FloatProducts:
 def int8_anywhere(monkeypatch):
     if not HAS_VNNI:
         is_fast = onednn._is_fast
-        monkeypatch.setattr(
-            onednn, "_is_fast", lambda kind, p: kind == torch.int8 or is_fast(kind, p)
-        )
+        monkeypatch.setattr(onednn, "_is_fast", lambda kind: kind == torch.int8 or is_fast(kind))
         monkeypatch.setattr(onednn, "Int8Weights", FloatProducts)
 
 

@@ -87,3 +87,10 @@ def test_indices_that_are_overwritten_with_nonsense_stay_inside(guarded, batch, 
     weights = ops.pack_weights(unit(classes, 40), random_mask(classes, 40, 0.2), layout="sparse")
     weights.indices[::2], weights.indices[1::2] = 30_000, -5
     assert ops.masked_topk(guarded(unit(batch, 40)), weights).logits.isfinite().all()
+
+
+def test_a_tensor_whose_memory_is_not_its_values_is_refused():
+    for odd in (torch._efficientzerotensor((2, 8)), torch._neg_view(unit(2, 8))):
+        for operands in [(odd, unit(3, 8)), (unit(3, 8), odd)]:
+            with pytest.raises(ValueError, match="plain tensors"):
+                ops.masked_topk(*operands)

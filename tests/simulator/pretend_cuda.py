@@ -7,7 +7,6 @@ and `.numpy()` raise, and so does waiting for a result while a CUDA graph is bei
 import contextlib
 import threading
 from contextlib import nullcontext
-from types import SimpleNamespace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
@@ -187,7 +186,7 @@ def install(driver):
         "is_current_stream_capturing": lambda: state.capturing,
         **dict.fromkeys(("_lazy_init", "synchronize", "empty_cache", "manual_seed_all"), nothing),
         # For the benchmark's own logic. A replay runs nothing, and no memory is counted.
-        "CUDAGraph": lambda: SimpleNamespace(replay=nothing),
+        "CUDAGraph": type("CUDAGraph", (), {"replay": nothing}),
         "stream": nullcontext,
         **dict.fromkeys(("current_stream", "reset_peak_memory_stats"), nothing),
         **dict.fromkeys(("memory_allocated", "max_memory_allocated"), lambda device=None: 0),

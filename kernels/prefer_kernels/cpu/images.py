@@ -27,7 +27,7 @@ def prepare(
 
     With a `centre` [F] the images get unit length. Without one, those logits are zero.
     """
-    source = embeddings.data_ptr(), KINDS[embeddings.dtype], rows.start, rows.stop - rows.start
+    source = address(embeddings), KINDS[embeddings.dtype], rows.start, rows.stop - rows.start
     return prepare_kernel(*source, address(centre), weights.kind, weights.channels)
 
 

@@ -10,7 +10,7 @@ from prefer_kernels.cpu.blocks import by_blocks, each_span
 from prefer_kernels.cpu.compiling import Floats2, Kernel
 from prefer_kernels.cpu.images import prepare
 from prefer_kernels.cpu.products import exact_cycles, panel_logits, room_for_logits
-from prefer_kernels.cpu.rows import KINDS, Stored, empty, narrow, stored
+from prefer_kernels.cpu.rows import KINDS, Stored, address, empty, narrow, stored
 from prefer_kernels.cpu.simd import LANES
 from prefer_kernels.threads import threads_for
 from prefer_kernels.weights import Weights
@@ -30,7 +30,7 @@ def masked_logits(embeddings: Tensor, weights: Weights, dtype: torch.dtype) -> T
 
 def write_logits(images: np.ndarray, weights: Stored, spans: list[slice], out: Tensor) -> None:
     """Fill contiguous `out` [n, C] from prepared images."""
-    each_span(partial(_write, images, weights, out.data_ptr(), KINDS[out.dtype]), spans)
+    each_span(partial(_write, images, weights, address(out), KINDS[out.dtype]), spans)
 
 
 @Kernel

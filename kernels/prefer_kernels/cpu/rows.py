@@ -63,12 +63,17 @@ def stored(weights: Weights, channels: int) -> Stored:
     values, indices, scales, mask = weights
     height, width = values.shape
     classes, slots = (height, 0) if indices is None else (width, height)
-    parts = values.data_ptr(), address(indices), address(scales), address(mask)
+    parts = address(values), address(indices), address(scales), address(mask)
     return Stored(*parts, KINDS[values.dtype], classes, channels, slots)
 
 
 def address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+    if tensor is None:
+        return 0
+    start = tensor.data_ptr()
+    if not start or tensor.is_neg():  # such as a fake or distributed tensor, or a lazy view
+        raise ValueError("the CPU kernels need plain tensors, which hold their own values")
+    return start
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -15,6 +15,7 @@ from prefer_kernels.cpu.ranking import BITS
 from prefer_kernels.cpu.rows import (
     FLOAT32,
     KINDS,
+    address,
     address_of,
     dot,
     empty,
@@ -58,7 +59,7 @@ class Rows(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Rows":
-        return cls(tensor.data_ptr(), KINDS[tensor.dtype])
+        return cls(address(tensor), KINDS[tensor.dtype])
 
 
 class Domains(NamedTuple):
@@ -171,20 +172,18 @@ def _moments(
 
 
 @for_each_kind
-def _sum_domains(
-    address: int, kind: int, domains: Domains, own: int, first: int
-) -> tuple[Any, Any]:
+def _sum_domains(base: int, kind: int, domains: Domains, own: int, first: int) -> tuple[Any, Any]:
     """A class's sum over domains, and of squared deviations, for LANES channels from `first`."""
     _, _, count, channels, class_stride, domain_stride = domains
     start, size = own * class_stride + first, item_size(kind)
     # Offsets from the first domain keep a small spread beside a large mean.
-    origin, sums, squares = load_as(address, kind, start, channels - first), floats(0), floats(0)
+    origin, sums, squares = load_as(base, kind, start, channels - first), floats(0), floats(0)
     # The next class is fetched in the order of its memory, if it has the usual strides.
-    ahead = address + ((own + 1) * class_stride + first * count) * size
+    ahead = base + ((own + 1) * class_stride + first * count) * size
     for domain in range(count):
         for line in range(0, LANES * size, CACHE_LINE):
             prefetch(ahead + domain * LANES * size + line)
-        offsets = load_as(address, kind, start + domain * domain_stride, channels - first) - origin
+        offsets = load_as(base, kind, start + domain * domain_stride, channels - first) - origin
         sums, squares = sums + offsets, squares + offsets * offsets
     return origin * count + sums, squares - sums * sums / count
 

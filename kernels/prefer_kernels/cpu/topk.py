@@ -41,7 +41,7 @@ def masked_topk(
     screen = None if cache is None else screen_for(matrix, cache, batch, k)
     threads = threads_for(exact_cycles(batch, matrix))
     if screen is None and threads == 1 and batch <= MOST_ROWS:
-        source = embeddings.data_ptr(), KINDS[embeddings.dtype], address(centre)
+        source = address(embeddings), KINDS[embeddings.dtype], address(centre)
         _in_one_call(*source, matrix, *answer.options, *answer.arrays)
     else:
         _in_blocks(embeddings, centre, matrix, screen, k, scale, answer, threads)
