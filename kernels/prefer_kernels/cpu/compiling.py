@@ -21,6 +21,7 @@ from numba import types
 from numba.core import caching
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
+from numba.core.runtime import rtsys
 
 log = logging.getLogger("prefer_fast")
 
@@ -159,8 +160,10 @@ class _Cache(caching.FunctionCache):
         _locator_classes: Any = (_Locator,)
 
     def load_overload(self, types: object, context: object) -> object:
+        # Numba's own method first imports all that compiling needs, which doubles a warm start.
+        rtsys.initialize(context)
         try:
-            if compiled := super().load_overload(types, context):
+            if compiled := self._load_overload(types, context):
                 return compiled
         except Exception as error:  # unpickling a damaged file raises almost any type
             log.debug("cannot read a cached kernel: %r", error)

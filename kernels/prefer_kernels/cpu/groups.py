@@ -5,6 +5,7 @@ of the classes, which reads the weights once and in order, and each group then g
 """
 
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -22,7 +23,7 @@ from prefer_kernels.threads import across_cores, even_spans, threads_for
 from prefer_kernels.weights import Weights
 
 _LOGITS_HELD = 1 << 25
-_RANKING_CYCLES = 4  # for an image and a group
+_CYCLES_A_LOGIT = 4  # to gather it, or to rank it
 
 
 def group_logits(
@@ -40,12 +41,13 @@ def group_logits(
         starts = finer.numpy()[starts]
     members, starts = slots.numpy().ravel(), starts * np.int32(slots.shape[1])
     sums, peaks = (np.empty((batch, len(starts) - 1), np.float32) for _ in range(2))
-    threads = threads_for(exact_cycles(batch, matrix))
-    # Each thread gathers for the groups that hold its share of the slots.
-    cuts = np.searchsorted(starts[:-1], [run.start for run in even_spans(len(members), threads)])
-    shares = list(zip(cuts.tolist(), [*cuts[1:].tolist(), len(starts) - 1], strict=True))
     most_rows = min(batch, max(1, _LOGITS_HELD // matrix.classes))
     held = empty((most_rows, matrix.classes), torch.float32)
+    threads = threads_for(exact_cycles(batch, matrix))
+    # Each thread gathers for the groups that hold its share of the slots.
+    runs = even_spans(len(members), threads_for(held.numel() * _CYCLES_A_LOGIT))
+    cuts = np.searchsorted(starts[:-1], [run.start for run in runs]).tolist()
+    shares = list(pairwise([*cuts, len(starts) - 1]))
 
     def reduce(rows: slice) -> None:
         images, centre_logits = prepare(embeddings, rows, matrix, centre)
@@ -56,7 +58,7 @@ def group_logits(
         by_blocks(score, len(images), matrix.classes, threads)
         inputs = held.numpy(), centre_logits, members, starts, scale, bias
         gather = partial(_gather, *inputs, sums[rows], peaks[rows])
-        across_cores(lambda share: gather(*share), shares, threads)
+        across_cores(lambda share: gather(*share), shares, len(shares))
 
     for rows in even_spans(batch, -(-batch // most_rows)):
         reduce(rows)
@@ -110,7 +112,7 @@ def rank_groups(sums: Tensor, peaks: Tensor, k: int, sigmoid: bool) -> list[Tens
         _rank(sums.numpy()[rows], *parts)
         answer.fill(rows.start, *parts, np.zeros(rows.stop - rows.start, np.float32))
 
-    threads = min(batch, threads_for(batch * groups * _RANKING_CYCLES))
+    threads = min(batch, threads_for(batch * groups * _CYCLES_A_LOGIT))
     across_cores(rank, even_spans(batch, threads), threads)
     best_peaks = np.take_along_axis(peaks.numpy(), answer.arrays[0], 1)
     return [*answer.tensors(), torch.from_numpy(best_peaks)]
