@@ -33,7 +33,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Floats1: TypeAlias = Annotated[np.ndarray, types.float32[::1]]
 Floats2: TypeAlias = Annotated[np.ndarray, types.float32[:, ::1]]
 Floats3: TypeAlias = Annotated[np.ndarray, types.float32[:, :, ::1]]
-Doubles1: TypeAlias = Annotated[np.ndarray, types.float64[::1]]
 Doubles3: TypeAlias = Annotated[np.ndarray, types.float64[:, :, ::1]]
 Ints1: TypeAlias = Annotated[np.ndarray, types.int32[::1]]
 Ints2: TypeAlias = Annotated[np.ndarray, types.int32[:, ::1]]

@@ -213,12 +213,12 @@ def with_byte(builder: Builder, quads: Value, levels: Value, place: Value) -> Va
 
 
 # Adding this rounds a small float32 to a whole number, which is then in the sum's lowest bits.
-ROUNDER = 1.5 * 2**23
+_ROUNDER = 1.5 * 2**23
 
 
 def _whole(builder: Builder, x: Value) -> Value:
     """Unlike a conversion, this is defined for NaN."""
-    return builder.bitcast(builder.fadd(x, _FLOATS(ROUNDER)), _INTS)
+    return builder.bitcast(builder.fadd(x, _FLOATS(_ROUNDER)), _INTS)
 
 
 @operation(FLOATS, FLOATS)
